@@ -1,0 +1,62 @@
+"""The settings of a watched run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class WatchConfig:
+    """How a run is watched. Most runs need none of this."""
+
+    spares: int = 0
+    """Seats to hold ready beyond the workers' own. A missing spare never holds up training."""
+
+    heartbeat_timeout_s: float | None = None
+    """Silence after which a node is lost. By default 2 s for a tracked run with a spare, 4 s otherwise."""
+
+    hang_timeout_s: float = 3600.0
+    """The longest stall, even of a rank that works. Idle stalls are caught much sooner, by a learned deadline."""
+
+    startup_timeout_s: float = 600.0
+    """The longest that starting the workers may take, and the longest idle wait before an attempt's first step."""
+
+    capacity_timeout_s: float | None = None
+    """The longest wait for machines. By default there is no limit."""
+
+    on_hang: Literal["restart", "hold", "warn"] = "restart"
+    """What a hang leads to: a restart, a restart after `hold_timeout_s`, or only a warning."""
+
+    checkpoint_every_s: float = 300.0
+    """Time between a tracked run's checkpoints, besides those after each epoch and at the end."""
+
+    on_incident: Callable[[Any], object] | None = None
+    """Called on the driver, in a thread of its own, with each `raywatch.Incident`."""
+
+    hold_timeout_s: float = 900.0
+    """How long `on_hang="hold"` keeps hung processes for `raywatch stacks` and `raywatch debug`."""
+
+    post_mortem: bool = False
+    """Pause a rank that raises, so that `raywatch debug` can inspect the exception."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.spares, bool) or not isinstance(self.spares, int) or self.spares < 0:
+            raise ValueError(f"WatchConfig.spares must be a whole number, 0 or more, not {self.spares!r}")
+        for name in ("hang_timeout_s", "startup_timeout_s", "checkpoint_every_s", "hold_timeout_s"):
+            _check_seconds(name, getattr(self, name))
+        for name in ("heartbeat_timeout_s", "capacity_timeout_s"):
+            if getattr(self, name) is not None:
+                _check_seconds(name, getattr(self, name))
+        if self.heartbeat_timeout_s is not None and self.heartbeat_timeout_s < 1:
+            raise ValueError("WatchConfig.heartbeat_timeout_s must be at least 1: heartbeats are half a second apart")
+        if self.on_hang not in ("restart", "hold", "warn"):
+            raise ValueError(f'WatchConfig.on_hang must be "restart", "hold" or "warn", not {self.on_hang!r}')
+        if self.on_incident is not None and not callable(self.on_incident):
+            raise ValueError(f"WatchConfig.on_incident must be a function of one argument, not {self.on_incident!r}")
+
+
+def _check_seconds(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or value <= 0:
+        raise ValueError(f"WatchConfig.{name} must be a number of seconds above 0, not {value!r}")

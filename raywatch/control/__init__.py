@@ -1,0 +1,1 @@
+"""The Ray Train subclasses. They translate between Ray Train and `raywatch.recover`."""

@@ -1,0 +1,1 @@
+"""Pure decisions: no Ray, no torch, no clock."""

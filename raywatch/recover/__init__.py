@@ -1,0 +1,1 @@
+"""Seats, start-up and restarts: acting on verdicts."""

@@ -1,0 +1,1 @@
+"""Tracked state: position, rescue and checkpoints."""

@@ -1,0 +1,56 @@
+"""How tracked state talks to the run around it. `raywatch.control` supplies both ends."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pyarrow.fs import FileSystem
+
+from raywatch.diagnose.phases import Phase
+
+
+class Progress(Protocol):
+    """What the sentinel reads. Each call costs about a microsecond."""
+
+    def track(self, step: int, epoch: int) -> None:
+        """The function is tracked and starts from here. Ends the counting of optimizer steps."""
+
+    def advance(self, step: int, epoch: int) -> None:
+        """A batch boundary was reached. A higher `step` than before means that a step has finished."""
+
+    def enter(self, phase: Phase) -> Phase:
+        """Change phase, and return the one before."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    filesystem: FileSystem
+    path: str
+    """The run's own folder. raywatch writes only below `<path>/raywatch/`."""
+    keep: int
+    checkpoint_every_s: float
+
+
+@dataclass(frozen=True)
+class Link:
+    """A worker's end, for one attempt."""
+
+    rank: int
+    world_size: int
+    holder: bool
+    """This rank holds the kept copy: rank 0, and the first rank on another node (or else rank 1)."""
+    storage: Storage
+    resume: Any
+    """What `Keeper.begin_attempt` returned."""
+    progress: Progress
+    send: Callable[[Any], None]
+    """Passes a message to `Keeper.receive`. It never blocks or raises, and a message can be lost."""
+
+
+Ask = Callable[[int, Any], "Future[Any]"]
+"""The controller's end: runs `raywatch.state.worker.answer(request)` on a rank's actor thread.
+
+Requests to one rank run in order. The future fails if the process is dead, and never ends if its node is silent.
+NumPy arrays in a request or an answer travel without being copied, and arrive read-only.
+"""

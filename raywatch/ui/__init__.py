@@ -1,0 +1,1 @@
+"""What people see: the command line, the panel and the demo."""

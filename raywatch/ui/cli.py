@@ -1,0 +1,26 @@
+"""The `raywatch` command."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+import click
+
+from raywatch.ui import commands
+
+
+class _LazyCommands(click.Group):
+    """Imports only the command that is run, so that `explain` does not wait for Ray."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        return import_module(f"{commands.__name__}.{cmd_name}").command
+
+
+@click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="raywatch")
+def main() -> None:
+    """Keep PyTorch training on Ray Train alive on machines that vanish."""

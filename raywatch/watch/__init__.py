@@ -1,0 +1,1 @@
+"""Evidence from a node. Importing anything here imports no torch."""
