@@ -1,0 +1,90 @@
+"""One machine of a `Cluster`: its own network, processes, host name, /tmp/ray and /dev/shm."""
+
+import os
+import shlex
+import signal
+import subprocess
+import threading
+from pathlib import Path
+from typing import Any
+
+from testbed.gcs import Gcs
+from testbed.host import Env, Host, command_line
+from testbed.namespaces import MACHINE, Namespaces
+from testbed.network import INTERFACE, Network, host_name
+
+
+class Node(Host):
+    def __init__(self, network: Network, gcs: Gcs, scratch: Path, env: Env) -> None:
+        address = network.fresh_address()
+        self.name = host_name(address)
+        super().__init__(address, scratch / self.name, {"GLOO_SOCKET_IFNAME": INTERFACE, **env})
+        self.alive = True
+        self.drained = False
+        self._network = network
+        self._gcs = gcs
+        self._life = threading.Lock()
+        self.namespaces = Namespaces(MACHINE, _setup_script(self.name, scratch / "etc"))
+        self.root = Path(f"/proc/{self.namespaces.pid}/root")  # the node's files: Ray's logs are in root / "tmp/ray"
+        network.connect(self.namespaces, address)
+
+    def signal(self, pid: int, sig: int) -> None:
+        try:
+            descriptor = os.open(self.root / "proc" / str(pid), os.O_DIRECTORY)
+        except FileNotFoundError:
+            raise ProcessLookupError(f"there is no process {pid} on {self.address}") from None
+        try:
+            signal.pidfd_send_signal(descriptor, sig)
+        finally:
+            os.close(descriptor)
+
+    def processes(self) -> dict[int, str]:
+        directories = (path for path in (self.root / "proc").iterdir() if path.name.isdigit() and path.name != "1")
+        return {int(path.name): line for path in directories if (line := command_line(path))}
+
+    def cut(self) -> None:
+        """Silently drop all traffic to and from this node."""
+        self._network.unplug(self.address)
+
+    def mend(self) -> None:
+        self._network.plug(self.address)
+
+    def vanish(self) -> None:
+        """Go as a spot VM does: the link first, so that peers hear nothing of the deaths that follow."""
+        with self._life:
+            if not self.alive:
+                return
+            self.cut()
+            self.alive = False
+            # The kernel keeps a PID namespace until the processes that we started in it are reaped.
+            self.end_started()
+            self.namespaces.close()
+
+    def drain(self, seconds: float) -> None:
+        """Tell Ray that this node will be preempted. Ray shuts it down once it is idle, which may be at once.
+
+        The deadline itself does nothing: it is for the caller to make the node `vanish`.
+        """
+        self.drained = True
+        self._gcs.ask("drain", self.node_id, seconds)
+
+    def _spawn(self, argv: list[str], env: Env, options: dict[str, Any]) -> subprocess.Popen[Any]:
+        if not self.alive:
+            raise RuntimeError(f"{self.address} has vanished")
+        # Entering a mount namespace resets the working directory.
+        directory = os.path.abspath(options.pop("cwd", None) or ".")
+        enter = ["nsenter", f"--target={self.namespaces.pid}", "--net", "--mount", "--uts", "--ipc"]
+        with self.namespaces.adopting_children():
+            return subprocess.Popen([*enter, "env", f"--chdir={directory}", *argv], env=env, **options)
+
+
+def _setup_script(name: str, etc: Path) -> str:
+    return f"""
+        echo {name} > /proc/sys/kernel/hostname
+        mkdir -p -m 1777 /tmp/ray
+        mount -t tmpfs tmpfs /tmp/ray
+        mount -t tmpfs tmpfs /dev/shm
+        for file in {shlex.quote(str(etc))}/*; do
+            if [ -e "/etc/${{file##*/}}" ]; then mount --bind "$file" "/etc/${{file##*/}}"; fi
+        done
+    """

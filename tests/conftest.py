@@ -1,0 +1,52 @@
+import functools
+
+import pytest
+
+from testbed import Cluster, LocalRay, why_no_namespaces
+
+
+@pytest.fixture(scope="session")
+def local_ray():
+    """One node with 6 CPUs and 2 logical GPUs."""
+    with LocalRay(cpus=6, gpus=2) as ray:
+        yield ray
+
+
+@pytest.fixture(scope="session")
+def session_cluster():
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    with Cluster(nodes=3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(session_cluster):
+    """A head without CPUs and three healthy worker nodes with one CPU each, whatever the last test did to them."""
+    session_cluster.reset()
+    return session_cluster
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by mark
+def pytest_collection_modifyitems(items):
+    for item in items:
+        fixtures = getattr(item, "fixturenames", ())
+        if "session_cluster" in fixtures:
+            item.add_marker(pytest.mark.namespaces)
+        if "session_cluster" in fixtures or "local_ray" in fixtures:
+            item.add_marker(pytest.mark.ray)
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture starts
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("namespaces") and (reason := why_no_namespaces()):
+        pytest.skip(reason)
+    if item.get_closest_marker("gpu") and not _has_cuda():
+        pytest.skip("needs a CUDA device")
+
+
+@functools.cache
+def _has_cuda():
+    import torch
+
+    return torch.cuda.is_available()
