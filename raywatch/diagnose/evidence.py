@@ -36,6 +36,8 @@ class Collective:
     created_s: float
     """When the rank entered it, by its node's wall clock."""
     finished: bool
+    point_to_point: bool = False
+    """A `send` or `recv`. Its `sequence` is counted apart from the collectives' and differs between ranks."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,99 @@
+"""What one GPU's errors mean: replace it, restart on it, or only take note."""
+
+import math
+import threading
+import time
+from dataclasses import replace
+
+from raywatch.diagnose.evidence import GpuReading
+
+# The groups follow the immediate actions in NVIDIA's Xid catalogue. On spot machines, a reset means another machine.
+_REPLACE = {
+    46: "the GPU stopped processing",
+    48: "double-bit memory error",
+    62: "a microcontroller halted",
+    64: "a memory row could not be remapped",
+    79: "the GPU has fallen off the bus",
+    95: "uncontained memory error",
+    109: "a context switch timed out",
+    140: "unrecovered memory error",
+    **dict.fromkeys((119, 120), "the GPU's system processor failed"),
+    **dict.fromkeys((74, *range(144, 151)), "NVLink error"),
+    **dict.fromkeys((110, 136, 143, 155, 156, 158), "the GPU needs a reset"),
+}
+_CONTAINED = 94
+_NOTES = {
+    13: "engine exception, usually the program's fault",
+    31: "page fault, usually the program's fault",
+    **dict.fromkeys((11, 25, 32, 69, 80), "usually the program's fault"),
+    43: "a channel was stopped",
+    45: "clean-up after another error",
+    63: "a memory row was remapped",
+    92: "many single-bit memory errors",
+    154: "names the recovery that another Xid needs",
+}
+_MOST_NOTES = 8
+_NOTE_S = 600.0
+_SAME_ERROR_S = 10.0
+
+
+class Health:
+    """One GPU's errors so far. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._fault: str | None = None
+        self._contained = 0
+        self._contained_s = -math.inf
+        self._notes: dict[str, float] = {}
+        self._ecc_errors: int | None = None
+        self._ecc_rose_s: float | None = None
+        self._remap_failed: bool | None = None
+
+    def fail(self, words: str) -> None:
+        """The first fault is the cause, and those after it are its effects."""
+        with self._lock:
+            self._fault = self._fault or words
+
+    def see_xid(self, xid: int) -> None:
+        if xid in _REPLACE:
+            self.fail(f"Xid {xid}: {_REPLACE[xid]}")
+        elif xid == _CONTAINED:
+            self._contained += 1
+            self._contained_s = time.monotonic()
+        else:
+            self._note(f"Xid {xid}: {_NOTES[xid]}" if xid in _NOTES else f"Xid {xid}")
+
+    def see_ecc_errors(self, count: int) -> None:
+        """Uncorrected errors from before the run do not count."""
+        # A contained error raises the count too, so judge a rise one reading later, when its Xid has come.
+        if self._ecc_rose_s is not None and self._contained_s < self._ecc_rose_s - _SAME_ERROR_S:
+            self.fail("uncorrected ECC memory error")
+        rose = self._ecc_errors is not None and count > self._ecc_errors
+        self._ecc_errors, self._ecc_rose_s = count, time.monotonic() if rose else None
+
+    def see_remapping(self, pending: bool, failed: bool) -> None:
+        if failed and self._remap_failed is False:
+            self.fail("a memory row could not be remapped")
+        elif failed:
+            # The flag never clears, and a card that has worked with it so far may be the only one there is.
+            self._note("a memory row once failed to be remapped")
+        if pending:
+            self._note("a memory row waits to be remapped at the next reset")
+        self._remap_failed = failed
+
+    def added_to(self, reading: GpuReading) -> GpuReading:
+        restart = None
+        if self._contained:
+            # The count makes each new error's words differ from the last one's.
+            restart = f"Xid {_CONTAINED}: contained memory error"
+            restart += f" ({self._contained} so far)" if self._contained > 1 else ""
+        with self._lock:
+            notes = tuple(words for words, seen_s in self._notes.items() if time.monotonic() - seen_s < _NOTE_S)
+            return replace(reading, fault=self._fault, restart=restart, notes=notes)
+
+    def _note(self, words: str) -> None:
+        with self._lock:
+            self._notes[words] = time.monotonic()
+            if len(self._notes) > _MOST_NOTES:
+                del self._notes[min(self._notes, key=self._notes.__getitem__)]
