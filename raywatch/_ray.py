@@ -1,0 +1,57 @@
+"""The few private Ray calls that are needed outside `raywatch.control`."""
+
+import ray
+from ray._private import ray_constants, services, state, worker
+from ray._private.accelerators import get_all_accelerator_resource_names
+from ray._raylet import GcsClient
+from ray.core.generated import autoscaler_pb2
+
+SUPPORTED_VERSION = "2.61"
+NODE_ID_LABEL = "ray.io/node-id"
+
+
+def check_version(version: str = ray.__version__) -> None:
+    if version.split(".")[:2] != SUPPORTED_VERSION.split("."):
+        raise RuntimeError(
+            f"raywatch extends Ray Train's internals and supports only Ray {SUPPORTED_VERSION}, but Ray {version} "
+            f"is installed. Run: pip install 'ray[train,default]=={SUPPORTED_VERSION}.*'"
+        )
+
+
+def session_folder() -> str:
+    """This node's scratch folder for the cluster. It is the same for all of the node's processes."""
+    return worker._global_node.get_session_dir_path()
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """The Unix time at which each draining node goes away, if it has said."""
+    return {node: ms / 1000 or None for node, ms in (state.state.get_draining_nodes() or {}).items()}
+
+
+def can_autoscale() -> bool:
+    return bool(state.get_max_resources_from_cluster_config())
+
+
+def accelerator_names() -> set[str]:
+    return get_all_accelerator_resource_names()
+
+
+def thread_count_variables() -> list[str]:
+    """The environment variables that Ray sets to a worker's number of CPUs."""
+    return list(ray_constants.get_num_threads_env_vars())
+
+
+def drain_own_node(address: str | None, deadline_s: float, message: str) -> None:
+    """Tell Ray that this machine is preempted at the Unix time `deadline_s`."""
+    node_ids = services.find_node_ids()
+    if not node_ids:
+        raise RuntimeError("no Ray node runs on this machine")
+    try:
+        client = GcsClient(address=services.canonicalize_bootstrap_address_or_die(address))
+        reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+        replies = [client.drain_node(node_id, reason, message, int(deadline_s * 1000)) for node_id in node_ids]
+    except Exception as error:
+        raise RuntimeError(f"Ray's head could not be reached: {error}") from error
+    for accepted, refusal in replies:
+        if not accepted:
+            raise RuntimeError(f"Ray refused to drain this node: {refusal}")
