@@ -1,0 +1,292 @@
+"""One epoch of the user's data, from any position in it."""
+
+import pickle
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from raywatch.state.seeds import Use, offset, reseed
+from raywatch.state.snapshot import LoaderState, Position
+
+T = TypeVar("T")
+
+
+class Item(NamedTuple):
+    batch: Any
+    last: bool
+    """False also where that cannot be known."""
+    samples: int = 0
+    """How far this batch moves all ranks together."""
+    loader: LoaderState | None = None
+    """The loader's state after this batch."""
+
+
+class Pass(NamedTuple):
+    start: Position
+    items: Iterator[Item]
+    loader: LoaderState | None = None
+    global_batch_size: int | None = None
+    note: str | None = None
+
+
+class Data:
+    """Opens passes over loaders. `seeds` gains an entry for each `torch.Generator` that it meets."""
+
+    def __init__(self, seeds: dict[str, int], world_size: int) -> None:
+        self._seeds, self._world_size = seeds, world_size
+        self._plan = _Plan()
+        self._twin: tuple[DataLoader, DataLoader] | None = None
+
+    def open(self, data: Iterable, at: Position, saved: LoaderState | None) -> Pass:
+        if isinstance(data, range):
+            items = (Item(index, index == data[-1]) for index in data[at.batch :])
+            return Pass(at._replace(world_size=self._world_size), items)
+        # Ray's wrapper reads one batch ahead, which would blur positions and seeds. So go to the loader inside.
+        wrapped = hasattr(data, "_dataloader") and hasattr(data, "_move_to_device")
+        loader = data._dataloader if wrapped else data  # type: ignore[attr-defined]
+        self._begin_epoch(loader, at.epoch)
+        if _is_indexed(loader):
+            opened = self._open_indexed(loader, at)
+        elif hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+            opened = self._open_stateful(loader, at, saved)
+        else:
+            note = (
+                f"this data ({type(getattr(loader, 'dataset', loader)).__name__}) restarts its epoch after a fault, "
+                f"while the model keeps its step. A map-style DataLoader, or a loader with state_dict, would go on "
+                f"from the very next batch"
+            )
+            opened = Pass(_rewound(at), (Item(batch, False) for batch in loader), note=note)
+        batch_size = getattr(getattr(loader, "batch_sampler", None) or loader, "batch_size", None)
+        return opened._replace(
+            start=opened.start._replace(world_size=self._world_size),
+            items=_on_device(opened.items, data) if wrapped else opened.items,
+            global_batch_size=batch_size * self._world_size if isinstance(batch_size, int) else None,
+        )
+
+    def _begin_epoch(self, loader: Any, epoch: int) -> None:
+        parts = {"loader": loader, "dataset": getattr(loader, "dataset", None), "sampler": _sampler(loader)}
+        parts["batch_sampler"] = getattr(loader, "batch_sampler", None)
+        for part in {id(part): part for part in parts.values()}.values():
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+        for name, part in parts.items():
+            generator = getattr(part, "generator", None)
+            if isinstance(generator, torch.Generator):
+                self._seeds.setdefault(name, generator.initial_seed())
+        for name, part in parts.items():
+            if isinstance(getattr(part, "generator", None), torch.Generator):
+                part.generator.manual_seed(self._seeds[name] ^ offset(Use.ITERATOR, epoch))
+        reseed(self._seeds, Use.ITERATOR, epoch)
+
+    def _open_stateful(self, loader: Any, at: Position, saved: LoaderState | None) -> Pass:
+        note = None
+        if at.batch and at.world_size != self._world_size:
+            note = "the number of workers has changed, so this loader's saved states do not fit: its epoch starts again"
+            at = _rewound(at)
+        if saved is not None and (saved.epoch != at.epoch or saved.batch > at.batch):
+            saved = None
+
+        def items() -> Iterator[tuple[Any, LoaderState]]:
+            if saved is not None:
+                loader.load_state_dict(pickle.loads(saved.pickled))
+            batches = iter(loader)
+            for number in count(saved.batch if saved else 0):
+                reseed(self._seeds, Use.LOAD, at.epoch, number)
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    return
+                if number >= at.batch:
+                    yield batch, LoaderState(at.epoch, number + 1, pickle.dumps(loader.state_dict()))
+
+        return Pass(at, (Item(batch, last, 0, state) for (batch, state), last in _with_last(items())), saved, note=note)
+
+    def _open_indexed(self, loader: DataLoader, at: Position) -> Pass:
+        note = None
+        sampler, size = _sampler(loader), None
+        regular = _is_regular(loader.batch_sampler)
+        if regular and self._shares_order(sampler):
+            size = len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source)  # type: ignore[arg-type]
+        if at.batch and at.dataset_size != size:
+            note = "the dataset's size or its sampler has changed, so its epoch starts again"
+            at = _rewound(at)
+        elif at.batch and size is None and at.world_size != self._world_size:
+            note = (
+                f"the number of workers has changed, and the ranks do not share one order ({type(sampler).__name__}): "
+                f"the rest of this epoch may skip or repeat samples. A DistributedSampler would not"
+            )
+        if size is None:
+            plan = self._own_order(loader, at, regular)
+        else:
+            if not at.batch:
+                at = at._replace(dataset_size=size, shuffle_seed=self._shuffle_seed(sampler, at.epoch))
+            plan = _shared_order(loader, at, size)
+        return Pass(at, self._load(loader, plan, at), note=note)
+
+    def _shares_order(self, sampler: Any) -> bool:
+        if isinstance(sampler, DistributedSampler):
+            return type(sampler).__iter__ is DistributedSampler.__iter__ or _is_torchdata(sampler)
+        # Ray adds no DistributedSampler for a lone worker, yet the run may grow within this epoch.
+        if self._world_size > 1:
+            return False
+        if type(sampler) is RandomSampler or (_is_torchdata(sampler) and type(sampler).__name__ == "RandomSampler"):
+            return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+        return type(sampler) is SequentialSampler
+
+    def _shuffle_seed(self, sampler: Any, epoch: int) -> int | None:
+        if isinstance(sampler, DistributedSampler):
+            return sampler.seed + epoch if sampler.shuffle else None
+        if isinstance(sampler, SequentialSampler):
+            return None
+        return self._seeds["torch" if sampler.generator is None else "sampler"] ^ offset(Use.SAMPLER, epoch)
+
+    def _own_order(self, loader: DataLoader, at: Position, regular: bool) -> Iterator[tuple[Any, int]]:
+        """Replays the user's sampler. A batch sampler of their own counts each of its batches as one sample."""
+        batcher: Any = loader.batch_sampler
+        width = batcher.batch_size if regular and batcher is not None else 1
+
+        def draws() -> Iterator[list]:
+            source = iter(_sampler(loader) if regular else batcher)
+            for number in count():
+                reseed(self._seeds, Use.SAMPLER, at.epoch, number)  # a sampler may draw as it goes
+                if not (drawn := list(islice(source, width))):
+                    return
+                yield drawn
+
+        rest = islice(chain.from_iterable(draws()), at.samples // self._world_size, None)
+        if not regular:
+            return ((indices, self._world_size) for indices in rest)
+        return _batched(rest, batcher, self._world_size)
+
+    def _load(self, loader: DataLoader, plan: Iterator[tuple[Any, int]], at: Position) -> Iterator[Item]:
+        notes: deque[tuple[bool, int]] = deque()
+
+        def indices() -> Iterator[Any]:
+            for number, ((index, samples), last) in enumerate(_with_last(plan), at.batch):
+                notes.append((last, samples))
+                seeded = _Seeded(index, self._seeds, at.epoch, number)
+                yield seeded if loader.num_workers else _seed_and_return(*seeded)
+
+        self._plan.indices = indices()
+        if self._twin is None or self._twin[0] is not loader:  # kept, so that persistent workers persist
+            self._twin = loader, _twin_of(loader, self._plan)
+        for batch in self._twin[1]:
+            yield Item(batch, *notes.popleft())
+
+
+class _Plan:
+    """The sampler of a twin loader. Each pass gives it new indices."""
+
+    indices: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.indices
+
+
+class _Seeded(NamedTuple):
+    """Unpickling this in a loader's worker, just before it loads the batch, seeds that worker."""
+
+    indices: Any
+    seeds: dict[str, int]
+    epoch: int
+    batch: int
+
+    def __reduce__(self) -> tuple:
+        return _seed_and_return, tuple(self)
+
+
+def _seed_and_return(indices: Any, seeds: dict[str, int], epoch: int, batch: int) -> Any:
+    reseed(seeds, Use.LOAD, epoch, batch)
+    return indices
+
+
+def _twin_of(loader: DataLoader, plan: _Plan) -> DataLoader:
+    names = "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator"
+    settings = {name: getattr(loader, name) for name in [*names.split(), "prefetch_factor", "persistent_workers"]}
+    if loader.batch_sampler is None:
+        return DataLoader(loader.dataset, sampler=plan, batch_size=None, **settings)
+    return DataLoader(loader.dataset, batch_sampler=plan, **settings)
+
+
+def _shared_order(loader: DataLoader, at: Position, size: int) -> Iterator[tuple[Any, int]]:
+    """Deals what is left of the epoch to the ranks, as DistributedSampler deals a whole epoch."""
+    sampler = _sampler(loader)
+    batcher: Any = loader.batch_sampler
+    ranks, rank = getattr(sampler, "num_replicas", 1), getattr(sampler, "rank", 0)
+    if at.shuffle_seed is None:
+        order = torch.arange(size, device="cpu")
+    else:
+        order = torch.randperm(size, generator=torch.Generator().manual_seed(at.shuffle_seed), device="cpu")
+    left = max(0, size - at.samples)
+    share = left // ranks if getattr(sampler, "drop_last", False) else -(-left // ranks)
+    if at.batch:  # with more ranks or larger batches, drop_last could leave the resumed loop empty
+        share = max(share, batcher.batch_size if batcher is not None and batcher.drop_last else 1)
+    mine = order[(at.samples + rank + ranks * torch.arange(share, device="cpu")) % max(size, 1)]
+    return _batched(chain.from_iterable(part.tolist() for part in mine.split(4096)), batcher, ranks)
+
+
+def _batched(indices: Iterator[Any], batcher: Any, ranks: int) -> Iterator[tuple[Any, int]]:
+    if batcher is None:
+        yield from ((index, ranks) for index in indices)
+        return
+    while batch := list(islice(indices, batcher.batch_size)):
+        if len(batch) == batcher.batch_size or not batcher.drop_last:
+            yield batch, len(batch) * ranks
+
+
+def _on_device(items: Iterator[Item], wrapper: Any) -> Iterator[Item]:
+    moved = (item._replace(batch=wrapper._move_to_device(item.batch)) for item in items)
+    if getattr(wrapper, "_memcpy_stream", None) is None:
+        yield from moved
+        return
+    item = next(moved, None)
+    while item is not None:  # auto_transfer: the next batch travels while this one is used
+        wrapper._wait_for_batch(item.batch)
+        ready, item = item, next(moved, None)
+        yield ready
+
+
+def _with_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
+    held = list(islice(items, 1))
+    while held:
+        item, held = held[0], list(islice(items, 1))
+        yield item, not held
+
+
+def _rewound(at: Position) -> Position:
+    return at._replace(batch=0, samples=0, dataset_size=None, shuffle_seed=None)
+
+
+def _sampler(loader: Any) -> Any:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
+def _is_torchdata(value: Any) -> bool:
+    return type(value).__module__.startswith("torchdata.")
+
+
+def _is_regular(batcher: Any) -> bool:
+    return batcher is None or type(batcher) is BatchSampler or _is_torchdata(batcher)
+
+
+def _is_indexed(loader: Any) -> bool:
+    """The batches follow from their indices alone."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    if _is_torchdata(loader):
+        own_parts = [
+            part for part in (loader.dataset, _sampler(loader), loader.batch_sampler) if not _is_torchdata(part)
+        ]
+        return not any(hasattr(part, "state_dict") for part in own_parts)
+    return type(loader).__iter__ is DataLoader.__iter__

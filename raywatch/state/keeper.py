@@ -1,0 +1,288 @@
+"""The controller's end of tracked state: where each attempt starts, and what is saved when."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from raywatch.state import settings
+from raywatch.state.archive import Archive, room_for_state
+from raywatch.state.link import Ask, Storage
+from raywatch.state.marks import stride_for
+from raywatch.state.messages import GiveOwn, Hello, Received, Resume, Save, Saving, Say, Written
+from raywatch.state.rescue import Deadlines, Rescue, Rescuer, answers, ask_safely
+from raywatch.state.snapshot import Key, Own, Position, Snapshot
+
+__all__ = ["Keeper", "Rescue"]
+
+OWN_STATE_TIMEOUT_S = 20.0
+FLUSH_TIMEOUT_S = 600.0
+
+
+@dataclass
+class _Attempt:
+    ask: Ask
+    world_size: int
+    name: str = field(default_factory=lambda: uuid.uuid4().hex[:6])
+    start: Position | None = None
+    over: bool = False
+    asked: dict[Key, dict[int, "Future[Any]"]] = field(default_factory=dict)
+    """The ranks' own states, for the checkpoints that rank 0 is writing."""
+    committing: str = ""
+    committed: str = ""
+
+    def ask_for_own(self, key: Key) -> dict[int, "Future[Any]"]:
+        return {rank: ask_safely(self.ask, rank, GiveOwn(key)) for rank in range(self.world_size)}
+
+
+class Keeper:
+    """Thread-safe. A method returns at once unless it says that it blocks."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        config: dict | None,
+        emit: Callable[..., None],
+        deadlines: Deadlines | None = None,
+        room: Callable[[], int] = room_for_state,
+    ) -> None:
+        self._every_s, self._emit = storage.checkpoint_every_s, emit
+        self._deadlines, self._room = deadlines or Deadlines(), room
+        self._config = settings.describe(config)
+        self._archive = Archive(storage, self._config, emit)
+        self._lock = threading.RLock()
+        self._attempt: _Attempt | None = None
+        self._held: tuple[Snapshot, Rescue] | None = None
+        self._known: dict[int, Own] = {}
+        """Each rank's seeds and last saved loader state, for when that rank is dead."""
+        self._notes: set[str] = set()
+        self._on_track: list[str] = []
+        self._save_due = float("inf")
+        self._step_s: float | None = None
+        self._result: tuple[Any, Any] | None = None
+        self.tracked = False
+        self.global_batch_size: int | None = None
+
+    @property
+    def start_step(self) -> int:
+        return self._attempt.start.step if self._attempt and self._attempt.start else 0
+
+    @property
+    def last_write_s(self) -> float | None:
+        return self._archive.last_write_s
+
+    def begin_attempt(self, ask: Ask, world_size: int, holders: tuple[int, ...], progressed: bool) -> Resume:
+        """Blocks. Raises OSError if storage cannot be read, and ValueError for a checkpoint of a later format."""
+        attempt, previous, archive = _Attempt(ask, world_size), self._attempt, self._archive
+        if previous is not None:
+            previous.over = True
+        suspect = previous.start.key if previous and previous.start and not progressed else None
+        held = self._held
+        snapshot, chosen = None, None
+        if held is None or suspect is not None:
+            archive.flush(FLUSH_TIMEOUT_S)
+        if archive.final is not None:  # rank 0 had finished, but another rank had not
+            archive.unfit.add(archive.final.name)
+            archive.final = None
+        if suspect is not None and (chosen := archive.choose(self._room(), before=suspect)):
+            archive.abandon_after(chosen[0])
+            self._held = None
+            self._note(f"no step finished after resuming, so going back to step {chosen[0].position.step:,}")
+        elif held is not None:
+            snapshot, attempt.start = held[0], held[0].position
+        else:
+            chosen = archive.choose(self._room())
+            archive.newest = None
+        if chosen is not None:
+            archive.newest, snapshot = chosen
+            attempt.start = chosen[0].position
+            if previous is None:
+                self._result = archive.read_result()
+                change = settings.changes(chosen[0].config, self._config)
+                resuming = None if attempt.start.final else f"resuming from step {attempt.start.step:,}"
+                self._on_track = [note for note in (resuming, change) if note]
+        with self._lock:
+            self._attempt = attempt
+            self._known = {rank: own._replace(state=None) for rank, own in snapshot.ranks.items()} if snapshot else {}
+            self._save_due = min(self._save_due, time.monotonic() + self._every_s)
+            self.tracked = self.tracked or attempt.start is not None
+        return Resume(attempt.name, snapshot, chosen[0].name if chosen and snapshot is None else None)
+
+    def receive(self, rank: int, message: Any) -> None:
+        with self._lock:
+            attempt = self._attempt
+            if attempt is None:
+                return
+            self.tracked = True
+            while self._on_track:  # said only now, since a function that no longer tracks resumes nothing
+                self._note(self._on_track.pop(0))
+            match message:
+                case Hello(seeds, global_batch_size):
+                    self._known[rank] = self._known.get(rank, Own(None, {}, None))._replace(seeds=seeds)
+                    self.global_batch_size = global_batch_size or self.global_batch_size
+                case Say(text, None):
+                    self._note(text)
+                case Say(text, key):
+                    self._emit("warning", key=key, message=text)
+                case Saving(key, writing) if not attempt.over:
+                    self._save_due = time.monotonic() + self._every_s
+                    attempt.asked = {each: asked for each, asked in attempt.asked.items() if each >= (writing or key)}
+                    for stale in sorted(attempt.asked)[1:-1]:
+                        del attempt.asked[stale]
+                    attempt.asked[key] = attempt.ask_for_own(key)
+                case Written(name) if name == attempt.committed:
+                    ask_safely(attempt.ask, rank, Received(name))
+                case Written(name) if name != attempt.committing and f"-{attempt.name}-" in name and not attempt.over:
+                    attempt.committing = name
+                    asked = attempt.asked.get(message.position.key) or attempt.ask_for_own(message.position.key)
+                    self._archive.later(partial(self._commit_for_worker, attempt, message, dict(asked)))
+
+    def tick(self, step: int, step_s: float | None) -> None:
+        with self._lock:
+            self._step_s = step_s or self._step_s
+            held, newest = self._held, self._archive.newest
+            if held and newest and newest.position.key >= held[0].position.key and step > held[0].position.step:
+                self._held = None
+            if time.monotonic() >= self._save_due:
+                self.save_now()
+
+    def save_now(self) -> None:
+        with self._lock:
+            attempt = self._attempt
+            if attempt is None or attempt.over or not self.tracked:
+                return
+            # Asked again until rank 0 begins: the request can be lost, or come before it has called `track`.
+            self._save_due = time.monotonic() + min(self._every_s, 2.0)
+            # The other ranks remember a step for four strides, which must be long enough to ask them about it.
+            ask_safely(attempt.ask, 0, Save(stride_for(0.25 / self._step_s) if self._step_s else 1))
+
+    def rescue(self, ranks: list[int], blamed: set[int], patience_s: float) -> Rescue:
+        """Blocks. Afterwards the workers make no more updates."""
+        attempt, archive = self._attempt, self._archive
+        why = "no healthy worker was left to take the state from"
+        if attempt is not None and not attempt.over:
+            rescuer = Rescuer(attempt.ask, ranks, blamed, self._deadlines)
+            haul = rescuer.run(patience_s, self._floor(), self._room())
+            why = rescuer.why
+            with self._lock:
+                attempt.over = True
+            if haul is not None:
+                key = haul.state.position.key
+                earlier = {rank: answer.own for rank, answer in answers(attempt.asked.get(key, {})).items()}
+                if attempt.start is not None and self._held is not None and self._held[0].position.key == key:
+                    earlier = self._held[0].ranks
+                owns = self._complete(haul.state.position, earlier, haul.ranks)
+                rescue = Rescue(key[0], "rescue" if haul.live else "kept_copy", why)
+                if isinstance(haul.state, Snapshot):
+                    snapshot = replace(haul.state, ranks=owns)
+                    self._held = snapshot, rescue
+                    archive.later(partial(self._write, snapshot))
+                    return rescue
+                archive.later(partial(self._commit, haul.state, owns))
+                archive.flush(self._deadlines.write_s)
+                if archive.newest is not None and archive.newest.position.key >= key:
+                    self._held = None
+                    return rescue
+                why = "the rescued state could not be written"
+        held = self._held
+        if held is None:
+            archive.flush(self._deadlines.first_answer_s)  # a checkpoint may lack only its manifest
+        if held is not None and held[0].position.key == self._floor():
+            return replace(held[1], why=why or held[1].why)
+        self._held = None
+        if archive.newest is not None:
+            return Rescue(archive.newest.position.step, "checkpoint", why)
+        return Rescue(None, "nothing", why)
+
+    def flush(self, timeout_s: float) -> None:
+        """Blocks until what the controller has begun to write is written."""
+        self._archive.flush(timeout_s)
+
+    def finish(self, metrics: Any, return_value: Any) -> None:
+        """Blocks. Every rank has returned."""
+        archive = self._archive
+        if not self.tracked:
+            return
+
+        def confirm() -> None:
+            archive.newest, archive.final = archive.final or archive.newest, None
+            archive.write_result(metrics, return_value)
+            archive.prune(attempt="")
+
+        self._result, self._held = (metrics, return_value), None
+        archive.later(confirm)
+        archive.flush(FLUSH_TIMEOUT_S)
+
+    def finished_result(self) -> tuple[Any, Any] | None:
+        """The metrics and return value with which the run last finished."""
+        return self._result
+
+    def newest_checkpoint(self) -> str | None:
+        """Blocks."""
+        archive = self._archive
+        archive.flush(FLUSH_TIMEOUT_S)
+        newest = archive.final or archive.newest
+        if newest is None and (chosen := archive.choose(room=0)):
+            newest = chosen[0]
+        return archive.store.path(newest.name) if newest else None
+
+    def _floor(self) -> Key | None:
+        """The newest state that is already safe."""
+        held, newest = self._held, self._archive.newest
+        return max((each.position.key for each in (held and held[0], newest) if each), default=None)
+
+    def _complete(self, position: Position, *sources: dict[int, Own]) -> dict[int, Own]:
+        """Every rank's own state, with what is known from earlier where a rank has not answered."""
+        with self._lock:
+            ranks = dict(self._known)
+            for source in sources:
+                for rank, own in source.items():
+                    known = ranks.get(rank, own)
+                    ranks[rank] = Own(own.state or known.state, own.seeds, own.loader or known.loader)
+            # A loader's state fits only the number of workers that it was saved with.
+            attempt = self._attempt
+            if attempt and attempt.start and attempt.start.world_size != position.world_size:
+                fresh = {rank for source in sources for rank, own in source.items() if own.loader}
+                ranks = {rank: own if rank in fresh else own._replace(loader=None) for rank, own in ranks.items()}
+            self._known = {rank: own._replace(state=None) for rank, own in ranks.items()}
+            return ranks
+
+    def _commit_for_worker(self, attempt: _Attempt, written: Written, asked: dict[int, "Future[Any]"]) -> None:
+        deadline = time.monotonic() + OWN_STATE_TIMEOUT_S
+        try:
+            while not attempt.over and time.monotonic() < deadline:
+                pending = wait(asked.values(), 0.05).not_done
+                behind = [rank for rank, answer in answers(asked).items() if answer.behind]
+                if not pending and not behind:
+                    break
+                for rank in behind:
+                    asked[rank] = ask_safely(attempt.ask, rank, GiveOwn(written.position.key))
+                time.sleep(0.02)
+            owns = {rank: answer.own for rank, answer in answers(asked).items()}
+            self._commit(written, self._complete(written.position, owns))
+        finally:
+            attempt.committed = written.name
+            ask_safely(attempt.ask, 0, Received(written.name))
+
+    def _write(self, snapshot: Snapshot) -> None:
+        newest = self._archive.newest
+        if newest is None or newest.position.key < snapshot.position.key:
+            self._commit(self._archive.store.write(snapshot, "rescue"), snapshot.ranks)
+
+    def _commit(self, written: Written, ranks: dict[int, Own]) -> None:
+        archive = self._archive
+        if archive.newest is not None and written.position.key < archive.newest.position.key:
+            archive.store.delete(written.name)
+            return
+        archive.commit(written, ranks)
+        assert self._attempt is not None
+        archive.prune(self._attempt.name)
+
+    def _note(self, message: str) -> None:
+        if message not in self._notes:
+            self._notes.add(message)
+            self._emit("note", message=message)

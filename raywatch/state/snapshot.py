@@ -1,0 +1,62 @@
+"""Tracked state at one moment, in the form in which it travels between processes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Key = tuple[int, int, bool, bool]
+"""Names a moment of the run, alike on every rank. Later moments compare greater."""
+
+
+class Position(NamedTuple):
+    """Where the loop stands. Its fields are part of the checkpoint format."""
+
+    step: int = 0
+    epoch: int = 0
+    inside: bool = False
+    """Within the loop over batches. Otherwise `epoch` has not begun."""
+    final: bool = False
+    """The training function has returned."""
+    loop: str = ""
+    """The outermost loop: "epochs", "steps" or "batches"."""
+    planned: int = 0
+    """The argument of that loop."""
+    batch: int = 0
+    samples: int = 0
+    """Samples of this epoch that all ranks together have trained on."""
+    shuffle_seed: int | None = None
+    dataset_size: int | None = None
+    """Set, like `shuffle_seed`, only where the ranks share one order of the samples."""
+    world_size: int = 1
+
+    @property
+    def key(self) -> Key:
+        return (self.step, self.epoch, self.inside, self.final)
+
+
+class LoaderState(NamedTuple):
+    """A loader's pickled `state_dict`, from which `batch` is the next to come."""
+
+    epoch: int
+    batch: int
+    pickled: bytes
+
+
+class Own(NamedTuple):
+    """What only one rank knows."""
+
+    state: bytes | None
+    """Buffers, running sums and the like. Pickled, so that only workers need the user's classes. None if lost."""
+    seeds: dict[str, int]
+    loader: LoaderState | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    position: Position
+    states: dict[str, Any]
+    """By tracked name, one rank's state as plain containers and `Array`s. It becomes `<name>.pt`."""
+    optimizers: dict[str, str]
+    """The class of each tracked optimizer."""
+    common: bytes
+    """That rank's `Own.state`, which stands in for a rank whose own is lost."""
+    ranks: dict[int, Own]

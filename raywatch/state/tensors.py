@@ -1,0 +1,175 @@
+"""Tensors as bytes in host memory, and the walks over the containers that hold them."""
+
+import copy
+import io
+import pickle
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from raywatch.state.cuda import SideStream
+
+ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+@dataclass(frozen=True)
+class Array:
+    """A tensor as a flat NumPy array of bytes, which Ray passes on without a copy whatever the dtype."""
+
+    data: np.ndarray
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def view(cls, tensor: torch.Tensor) -> "Array":
+        flat = tensor.detach().reshape(-1).contiguous()
+        data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
+        return cls(data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+
+    def tensor(self) -> torch.Tensor:
+        """A view. Write to it only if `data` is writable."""
+        dtype, data = getattr(torch, self.dtype), self.data
+        if not data.size:
+            return torch.empty(self.shape, dtype=dtype)
+        if not data.flags.writeable:  # torch would print a warning, though it is only going to read
+            interface = {**data.__array_interface__, "data": (data.ctypes.data, False)}
+            data = np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))
+        return torch.from_numpy(data).view(dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """Stands in a rank's own state for a large tensor, which is taken from the donor."""
+
+    device: str
+
+
+class HostCopy:
+    """One copy of tensors to host memory. Tied tensors stay tied."""
+
+    def __init__(self, side: SideStream | None, deadline: float, reuse: Any = None) -> None:
+        self._side, self._deadline = side, deadline
+        self._done: dict[int, tuple[torch.Tensor, Array]] = {}
+        # Writing over an old copy is several times faster than touching new pages.
+        self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
+        for array in arrays(reuse):
+            self._spare[array.data.size].append(array.data)
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        if not is_dense(tensor):
+            return tensor.detach().to("cpu", copy=True)
+        if id(tensor) not in self._done:
+            spare = self._spare[tensor.nbytes]
+            data = spare.pop() if spare else np.empty(tensor.nbytes, np.uint8)
+            array = Array(data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+            if tensor.is_cuda and self._side is not None:
+                self._side.copy(tensor.detach(), array.tensor(), self._deadline)
+            else:
+                array.tensor().copy_(tensor.detach())
+            self._done[id(tensor)] = tensor, array
+        return self._done[id(tensor)][1]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    if not (is_dense(tensor) and tensor.is_floating_point()) or tensor.element_size() < 2 or not tensor.numel():
+        return True
+    return all(bound.isfinite() for bound in tensor.detach().aminmax())  # isfinite() would allocate a mask
+
+
+def rebuild(tree: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Copies the containers, keeping their types, with `leaf` applied to all in them but numbers and text."""
+    kind = type(tree)
+    if kind in ATOMS:
+        return tree
+    if isinstance(tree, dict):
+        result = {} if kind is dict else copy.copy(tree)
+        for key, value in tree.items():
+            result[key] = value if type(value) in ATOMS else rebuild(value, leaf)
+        return result
+    if kind in (list, tuple, deque):
+        items = tree if ATOMS.issuperset(map(type, tree)) else [rebuild(item, leaf) for item in tree]
+        return deque(items, tree.maxlen) if kind is deque else kind(items)
+    return leaf(tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, (dict, list, tuple, deque)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def arrays(tree: Any) -> list[Array]:
+    return list({id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Array)}.values())
+
+
+def plain(tree: Any, to_host: Callable[[torch.Tensor], Any]) -> Any:
+    """The tree in types that `torch.load(weights_only=True)` accepts. Any other object becomes its class's name."""
+    if type(tree) in ATOMS or isinstance(tree, (torch.dtype, torch.device, torch.Size)):
+        return tree
+    if isinstance(tree, torch.Tensor):
+        return to_host(tree)
+    if isinstance(tree, Mapping):
+        items = {plain(key, to_host): plain(value, to_host) for key, value in tree.items()}
+        return Counter(items) if type(tree) is Counter else items
+    if isinstance(tree, (tuple, list, deque, set)):
+        return (tuple if isinstance(tree, tuple) else list)(plain(item, to_host) for item in tree)
+    if isinstance(tree, np.generic) and type(tree.item()) in ATOMS:
+        return tree.item()
+    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
+        return to_host(torch.from_numpy(tree.copy()))
+    return f"<{type(tree).__name__}>"
+
+
+def to_tensors(tree: Any) -> Any:
+    views = {id(array): array.tensor() for array in arrays(tree)}
+    return rebuild(tree, lambda leaf: views.get(id(leaf), leaf))
+
+
+def to_arrays(tree: Any) -> Any:
+    dense = {id(leaf): Array.view(leaf) for leaf in leaves(tree) if isinstance(leaf, torch.Tensor) and is_dense(leaf)}
+    return rebuild(tree, lambda leaf: dense.get(id(leaf), leaf))
+
+
+def place(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """A private copy on this process's device of that type, or on the CPU if it has none."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True) if device != "cpu" else None
+    return tensor.to(device if accelerator is not None and accelerator.type == device else "cpu", copy=True)
+
+
+def dumps(tree: Any, to_host: HostCopy) -> bytes:
+    """Pickles without naming a class of raywatch's or a device's index, so that it opens anywhere and later."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> tuple | None:
+            if isinstance(value, Elsewhere):
+                return ("elsewhere", value.device)
+            if isinstance(value, torch.Tensor) and is_dense(value):
+                array = to_host(value)
+                return ("tensor", value.device.type, array.dtype, array.shape, array.data.tobytes())
+            return None
+
+    stream = io.BytesIO()
+    Pickler(stream, protocol=4).dump(tree)
+    return stream.getvalue()
+
+
+def loads(pickled: bytes) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, saved: tuple) -> Any:
+            if saved[0] == "elsewhere":
+                return Elsewhere(saved[1])
+            _, device, dtype, shape, data = saved
+            return place(Array(np.frombuffer(data, np.uint8), dtype, shape).tensor(), device)
+
+    return Unpickler(io.BytesIO(pickled)).load()

@@ -1,0 +1,254 @@
+"""`raywatch.track`: the loops that know where they are."""
+
+import dis
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from raywatch.diagnose.phases import Phase
+from raywatch.state import worker
+from raywatch.state.data import Data
+from raywatch.state.group import Group
+from raywatch.state.seeds import Use, draw_bases, reseed
+from raywatch.state.tether import Tether
+
+T = TypeVar("T")
+
+
+def track(**objects: Any) -> "TrackedState":
+    """Saves and restores these objects from now on. If the run is resuming, they are restored on return.
+
+    Takes anything with `state_dict` and `load_state_dict`, and plain dicts. Loop with the returned object's `epochs`
+    and `batches`, or its `steps`. Outside a `FaultTolerantTrainer` the loops just run.
+    """
+    return TrackedState(Group(objects), worker.attachment())
+
+
+class TrackedState:
+    def __init__(self, group: Group, attachment: worker.Attachment | None) -> None:
+        self._seeds = draw_bases()
+        self._run = Tether(attachment, group, self._seeds)
+        self._vault = self._run.vault
+        self._data = Data(self._seeds, self._run.world_size)
+        self._at = self._run.start
+        self._step = self._at.step
+        self._main_loop_ran = False
+        self._in_epoch = self._epoch_has_loop = self._in_loop = False
+        self._updated = False
+        self._accumulating = False
+        """Batches have run since the last update, so the gradients hold something that no snapshot does."""
+        self._save_soon = False
+        self._has_optimizer = bool(group.steppers)
+        for optimizer in group.steppers:
+            optimizer.register_step_pre_hook(_hook(self._before_update))
+            optimizer.register_step_post_hook(_hook(self._vault.after_update))
+        self._run.begin(self._finish)
+
+    @property
+    def step(self) -> int:
+        """The number of iterations so far in which the model was updated."""
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        return self._at.epoch
+
+    @property
+    def batch(self) -> int:
+        """The current batch's index in its epoch. Unlike `enumerate`, it does not start again after a fault."""
+        return self._at.batch
+
+    def epochs(self, count: int) -> Iterable[int]:
+        """Like `range(count)`, from the epoch that the run had reached."""
+        return _Loop(lambda: self._epochs(count), range(count))
+
+    def batches(self, loader: Iterable[T]) -> Iterable[T]:
+        """Like `loader`, from the batch that the run had reached."""
+        if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+            raise TypeError(f"state.batches needs a loader or another iterable, not {type(loader).__name__}")
+        return _Loop(lambda: self._iterate("batches", 1, loader), loader)
+
+    def steps(self, count: int) -> Iterable[int]:
+        """Like `range(count)`, from the iteration that the run had reached."""
+        return _Loop(lambda: self._iterate("steps", count, range(count)), range(count))
+
+    def _epochs(self, count: int) -> Iterator[int]:
+        if not self._claim("epochs", count):
+            yield from range(count)
+            return
+        first = self._at.epoch
+        if not self._at.inside:
+            self._run.restore_again()
+        try:
+            for epoch in range(first, count):
+                if epoch > first:
+                    # With gradients left over from the last epoch, the checkpoint waits for the next update.
+                    self._save_soon = self._accumulating
+                    if not self._accumulating:
+                        self._vault.between_epochs(self._at)
+                self._in_epoch, self._epoch_has_loop = True, False
+                reseed(self._seeds, Use.EPOCH, epoch)
+                yield epoch
+                self._end_epoch()
+        except GeneratorExit:
+            if _left_on_purpose():
+                self._end_epoch()
+                self._vault.loops_ended()
+            raise
+        self._vault.loops_ended()
+
+    def _end_epoch(self) -> None:
+        self._count_update()
+        self._in_epoch = self._in_loop = False
+        self._at = self._at._replace(step=self._step, epoch=self._at.epoch + 1, inside=False, batch=0, samples=0)
+
+    def _claim(self, loop: str, planned: int) -> bool:
+        """Whether this outermost loop is the one that the position belongs to."""
+        at = self._at
+        if self._in_epoch or self._in_loop or (self._step and (self._main_loop_ran or at.loop != loop)):
+            return False
+        if at.loop != loop or self._main_loop_ran:  # an earlier loop made no update: it was an evaluation
+            at = at._replace(epoch=0, inside=False, final=False, batch=0, samples=0)
+        reached = at.batch if loop == "steps" else at.epoch
+        if (
+            self._run.resuming
+            and self._run.start.loop == loop
+            and (reached >= planned or (at.final and planned <= at.planned))
+        ):
+            self._run.say(f"already finished at step {at.step:,}: give it more {loop} or another name to train more")
+            raise worker.AlreadyFinished
+        self._main_loop_ran = True
+        self._at = at._replace(loop=loop, planned=planned, final=False)
+        return True
+
+    def _iterate(self, loop: str, planned: int, data: Iterable) -> Iterator[Any]:
+        if self._in_epoch and not self._epoch_has_loop:
+            self._epoch_has_loop = True
+            yield from self._tracked(data)
+        elif self._claim(loop, planned):
+            yield from self._tracked(data)
+            if loop == "batches":
+                self._end_epoch()
+            self._vault.loops_ended()
+        else:
+            yield from self._untracked(data)
+
+    def _tracked(self, data: Iterable) -> Iterator[Any]:
+        run, vault, seeds = self._run, self._vault, self._seeds
+        run.restore_again()  # the code above this loop has now run twice
+        self._count_update()
+        opened = self._data.open(data, self._at, run.loader_state())
+        run.opened(opened)
+        at = self._at = opened.start._replace(step=self._step, inside=True)
+        if not self._accumulating:
+            vault.boundary(at, opened.loader)
+        self._in_loop = True
+        fresh, last, stepping = True, False, False
+        try:
+            for batch, last, samples, loader in opened.items:
+                if not stepping:
+                    run.enter(Phase.STEP)
+                    stepping = True
+                if last:
+                    vault.edge()
+                if not self._has_optimizer:
+                    self._before_update()
+                reseed(seeds, Use.STEP, at.epoch, at.batch)
+                yield batch
+                fresh = self._count_update()
+                self._accumulating = not fresh
+                at = self._at = at._replace(step=self._step, batch=at.batch + 1, samples=at.samples + samples)
+                # A run that resumed after the last batch would meet an empty loop.
+                if fresh and not last:
+                    vault.boundary(at, loader, self._save_soon)
+                    self._save_soon = False
+                run.advance(self._step, at.epoch)
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) and _left_on_purpose():
+                updated = self._count_update()
+                self._accumulating = not updated and not fresh
+                self._at = at._replace(step=self._step, batch=at.batch + 1)
+                vault.broke(unused=fresh and not updated)
+                self._leave_loop()
+            else:
+                vault.raised()
+            raise
+        if not last:  # data of unknown length, which restarts its epoch and so cannot resume empty
+            vault.edge()
+        vault.dirty("the fault came during evaluation, or elsewhere after the epoch's last step")
+        reseed(seeds, Use.AFTER, at.epoch)
+        self._leave_loop()
+
+    def _leave_loop(self) -> None:
+        self._in_loop = False
+        self._run.advance(self._step, self._at.epoch)
+        self._run.enter(Phase.BETWEEN_EPOCHS)
+
+    def _untracked(self, data: Iterable) -> Iterator[Any]:
+        """A further loop, such as an evaluation. It has no position: a fault in it goes back to before it."""
+        nested = self._in_loop
+        for batch in data:
+            yield batch
+            if not nested and self._count_update():
+                self._vault.dirty("the fault came in a loop that is not tracked")
+                self._run.say(
+                    "the model is updated in a second loop, which has no checkpoints: a fault there repeats all of it. "
+                    "Use one state.epochs() with one state.batches() inside, or one state.steps()",
+                    key="second_loop",
+                )
+            self._run.advance(self._step, self._at.epoch)
+
+    def _before_update(self) -> None:
+        self._vault.before_update()
+        self._updated = True
+
+    def _count_update(self) -> bool:
+        updated, self._updated = self._updated, False
+        self._step += updated
+        return updated
+
+    def _finish(self) -> None:
+        self._count_update()
+        if self._at.loop != "steps" and self._at.inside:
+            self._end_epoch()
+        self._vault.finish(self._at._replace(step=self._step, final=True))
+
+
+class _Loop(Generic[T]):
+    """Has a length for progress bars, and leaves the generator to the `for`, which closes it at a `break`."""
+
+    def __init__(self, start: Callable[[], Iterator[T]], source: Any) -> None:
+        self._start, self._source = start, source
+
+    def __iter__(self) -> Iterator[T]:
+        return self._start()
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+
+def _hook(method: Callable[[], None]) -> Callable[..., None]:
+    """The optimizer must not keep a finished state alive, and torch.compile must not trace into the lock."""
+    reference = weakref.WeakMethod(method)  # type: ignore[arg-type]
+
+    def hook(*_: Any) -> None:
+        if (bound := reference()) is not None:
+            bound()
+
+    return torch.compiler.disable(hook)
+
+
+def _left_on_purpose() -> bool:
+    """Whether the loop that is closing our generator met a `break` or `return`, rather than an exception.
+
+    A generator is told the same in both cases. But after a break the user's code goes on and may change the weights,
+    while after an exception they are what a rescue needs. A break drops the iterator with an instruction of its own.
+    """
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:  # ours, or a progress bar's
+        frame = frame.f_back
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
