@@ -1,6 +1,5 @@
 """The user's end of `raywatch debug`: relays a terminal, or a pipe, to the pdb inside a rank."""
 
-import re
 import signal
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from raywatch.ui.printable import printable
 from raywatch.watch.debug_session import REACH_S, Ending
 
 Message = dict[str, Any]
@@ -19,7 +19,6 @@ _REQUEST_LIFE_S = 2.0  # Less than the timeout of `exchange`, so that a request 
 _KEEP_ALIVE_S = 0.5
 _RANK_SILENCE_S = 120.0
 _INTERRUPTED = 130
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def debug_session(exchange: Callable[[dict], dict], stacks: Callable[[], str], rank: int) -> int:
@@ -226,10 +225,9 @@ class _Client:
 
 
 def _plain(text: str) -> str:
-    """Escapes what a terminal would obey, or could not encode."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
+    """Drops what a terminal would obey, and escapes what it could not encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _source(file: str) -> str:

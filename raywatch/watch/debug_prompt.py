@@ -188,9 +188,17 @@ class Prompt(pdb.Pdb):
             if source := self._session.ask("source", file):
                 linecache.cache[file] = (len(source), None, [f"{line}\n" for line in source.split("\n")], file)
 
-    # Commands.
+    # Commands and their output. pdb's own `message` and `error` go through `print`, which others may have replaced.
+
+    def message(self, msg: str, end: str = "\n") -> None:
+        self._session.write(f"{msg}{end}")
+
+    def error(self, msg: str) -> None:
+        self.message(f"*** {msg}")
 
     def onecmd(self, line: str) -> bool:
+        if line.strip() in ("exit()", "quit()"):  # Python 3.13 would evaluate these.
+            line = "quit"
         frame = self.curframe
         assert frame is not None
         variables = frame.f_locals
@@ -221,7 +229,7 @@ class Prompt(pdb.Pdb):
                 saved[3](*values, sep=sep, end=end, **options)
 
         sys.stdin = sys.stdout = sys.stderr = self._session
-        builtins.print = prompt_print  # type: ignore[assignment]
+        builtins.print = prompt_print
         try:
             yield
         finally:

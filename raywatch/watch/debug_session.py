@@ -51,6 +51,7 @@ class Session(io.TextIOBase):
         self._paused_at: float | None = None
         self._unread: list[str] = []
         self._unread_size = self._read = 0
+        self._cut_end = ""
         self._asked = 0
         self._question: dict[str, Any] | None = None
         self._answer = ""
@@ -109,10 +110,14 @@ class Session(io.TextIOBase):
     def write(self, text: str) -> int:
         with self._lock:
             room = _MAX_UNREAD_CHARACTERS - self._unread_size
-            if room > 0 and len(text) > 0:
-                self._unread.append(text if len(text) < room else text[:room] + "\n[output cut: too much at once]\n")
-                self._unread_size += len(self._unread[-1])
+            self._cut_end = text.rpartition("\n")[2][-80:] if room <= 0 else ""
+            if room > 0 and text:
+                self._append(text if len(text) < room else text[:room] + "\n[output cut: too much at once]\n")
         return len(text)
+
+    def _append(self, text: str) -> None:
+        self._unread.append(text)
+        self._unread_size += len(text)
 
     def readline(self, size: int = -1) -> str:  # type: ignore[override]
         return self.ask("line")
@@ -123,6 +128,9 @@ class Session(io.TextIOBase):
     def ask(self, kind: str, subject: str = "") -> str:
         """Waits for the client to send a `line` that the user typed, or the `source` of the file `subject`."""
         with self._lock:
+            if self._cut_end:  # The last thing written before a question is its prompt, which must not be cut.
+                self._append(self._cut_end)
+                self._cut_end = ""
             self._asked += 1
             self._question = {"number": self._asked, "kind": kind, "subject": subject}
         while self._question is not None and self.ending is None:

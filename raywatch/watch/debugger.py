@@ -8,8 +8,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
+
+import psutil
 
 from raywatch.watch.debug_prompt import Prompt, can_stop
 from raywatch.watch.debug_session import Ending, Session
@@ -56,11 +59,12 @@ class Debugger:
         """Takes over SIGUSR1 and `breakpoint()`. Call it on the main thread."""
         try:
             signal.signal(signal.SIGUSR1, self._signalled)
-            signal.siginterrupt(signal.SIGUSR1, False)  # Native code may not expect EINTR.
         except ValueError as error:
             logger.warning("raywatch: SIGUSR1 will not pause this rank: %s", error)
         sys.breakpointhook = self._breakpoint
-        if os.environ.get("PYTHONBREAKPOINT") != "0":
+        if _started_without_breakpoints():
+            os.environ["PYTHONBREAKPOINT"] = "0"
+        elif os.environ.get("PYTHONBREAKPOINT") != "0":
             # Spawned children would inherit Ray's value, which opens a port and waits on it.
             os.environ["PYTHONBREAKPOINT"] = f"{__name__}.{skip_breakpoint.__name__}"
 
@@ -71,7 +75,7 @@ class Debugger:
             return fn()
         except Exception as error:
             if self._post_mortem and os.getpid() == self._pid:
-                self._enter(lambda prompt: prompt.post_mortem(error))
+                self._enter(partial(Prompt.post_mortem, error=error))
             raise
         finally:
             self._unregister()
@@ -210,6 +214,14 @@ class Debugger:
         unplanned = session.ending in (Ending.EXPIRED, Ending.CLIENT_LOST)
         reason = session.ending.value if session.client else f"no debugger attached within {self._limit_s:.0f} s"
         logger.log(logging.WARNING if unplanned else logging.DEBUG, "raywatch: this rank goes on: %s%s", reason, note)
+
+
+def _started_without_breakpoints() -> bool:
+    """Ray overwrites PYTHONBREAKPOINT in every worker, but the kernel remembers what the process began with."""
+    try:
+        return psutil.Process().environ().get("PYTHONBREAKPOINT") == "0"
+    except (psutil.Error, OSError):
+        return False
 
 
 def _harmless(callback: Callable[..., None]) -> Callable[..., None]:
