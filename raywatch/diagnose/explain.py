@@ -13,9 +13,7 @@ from raywatch.diagnose.story import Story
 
 _BLOCK_CHARS = 32_768
 _EVIDENCE_LINES = 4
-_FOLLOW_FROM_OTHER_CAUSES = frozenset(
-    {Cause.NODE_LOST, Cause.PROCESS_KILLED, Cause.PEER_LOST, Cause.COLLECTIVE_TIMEOUT, Cause.UNKNOWN}
-)
+_MOST_CLUES = 100
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,10 @@ def explain_together(logs: Iterable[Iterable[str]]) -> Finding:
 
     # Logs share no order of events, so among equals prefer what says more than that a peer went away.
     root = min(best, key=lambda clue: (-clue.strength, clue.cause is Cause.PEER_LOST, list(Cause).index(clue.cause)))
-    if root.cause in _FOLLOW_FROM_OTHER_CAUSES or root.strength <= Strength.SYMPTOM:
+    if root.cause in (Cause.PEER_LOST, Cause.UNKNOWN):
         root = _root([root, *background])
+    elif root.cause in (Cause.NODE_LOST, Cause.PROCESS_KILLED) or root.strength <= Strength.SYMPTOM:
+        root = _root([root, *(clue for clue in background if clue.strength is Strength.DECISIVE)])
     return _finding(root, clues)
 
 
@@ -69,7 +69,7 @@ def explain_exception(traceback_text: str) -> Finding:
             clues.remove(caught)
         clue = finder.clue(line, match)
         caught = clue if Mark.CONTROL_FLOW in match.marks else None
-        if clue and clue.strength > Strength.FAILED and len(clues) < 100:
+        if clue and clue.strength > Strength.FAILED and len(clues) < _MOST_CLUES:
             clues.append(clue)
     if not clues:
         return Finding(Cause.USER_ERROR, tuple(excerpt(line) for line in lines[-1:]), ADVICE[Cause.USER_ERROR])

@@ -13,61 +13,72 @@ STOCK_TEXT = (
 STEP = r"\b(?:global_step|step|iter|iteration|it|batch|epoch|update)s?\W{1,3}\d[\d,.]*|\d+/\d+ \["
 """The counters in a line of progress."""
 
+_COUNTER = r"\b(?:global_step|step|iter|iteration|batch|epoch|update)\W{1,3}\d"
 _WRAPPERS = (
     "ChildFailed|TrainingFailed|WorkerGroup\\w*|Controller|Tune|RayTask|StartTraceback|CalledProcess|ProcessRaised"
     "|ProcessExited|UserCode|Checkpoint|Retry"
 )
 
 
+def _any(*patterns: str) -> str:
+    return "|".join(patterns)
+
+
 class Mark(Enum):
     """Each value is an RE2 pattern that ignores case."""
 
-    PROGRESS = (
-        r"\b(?:global_step|step|iter|iteration|batch|epoch|update)\W{1,3}\d.*(?:loss|acc|\blr\b|ppl|/s\b|s/it|reward)"
-        r"|loss\W{1,3}\d.*\b(?:global_step|step|iter|epoch)|\d+/\d+ \[.*(?:it/s|s/it)|finished iteration \d"
-        r"|\b(?:step|epoch) \d+(?:/\d+)? (?:done|complete|finished)"
+    PROGRESS = _any(
+        _COUNTER + r".*(?:loss|acc|\blr\b|/s\b|s/it|[a-z]\W{1,3}\d+\.\d+(?:$|[ ,|e}]))",
+        r"loss\W{1,3}\d.*\b(?:global_step|step|iter|epoch)|\d+/\d+ \[.*(?:it/s|s/it)|finished iteration \d",
+        r"\b(?:step|epoch) \d+(?:/\d+)? (?:done|complete|finished)",
     )
-    FINISHED = (
-        r"\b(?:training|run|job|fit|experiment)(?: '?\S+'?)? (?:has |is |was )?(?:successfully )?"
-        r"(?:complete|completed|finished|succeeded|done)\b(?: successfully| after| in \d|[.!,:;] |[.!]? *$| at | \()"
-        r"|(?:finished|completed|done) training|worker group successfully finished|`Trainer\.fit` stopped: `max_"
-        r"|\btrain_runtime\b|(?:exit|exited with) ?(?:code|status)\W+0 *$|state\W+COMPLETED|all \d+ epochs (?:done|complete)"
+    FINISHED = _any(
+        r"\b(?:training|run|fit|experiment)(?: \S+)? (?:has |is |was )?(?:successfully )?"
+        r"(?:complete|completed|finished|done)\b(?: after| in \d|[.!,:;] |[.!]? *$| at | \()",
+        # A batch script says that its job is finished whatever became of it, so a job must claim success.
+        r"\b(?:training|run|job)(?: \S+)? (?:succeeded|(?:completed|finished) (?:successfully|normally))",
+        r"(?:finished|completed|done) training|worker group successfully finished|`Trainer\.fit` stopped: `max_",
+        r"\btrain_runtime\b|(?:exit|exited with) ?(?:code|status)\W+0 *$|state\W+COMPLETED",
+        r"all \d+ (?:epochs|steps) (?:done|complete)|(?:^|: )(?:all )?(?:done|finished)(?: in \d|[.!]? *$)",
+        r"(?:saved|wrote|written)\b.*\bfinal\b|final (?:model|weights|checkpoint) (?:saved|written)",
     )
-    RESTARTED = (
-        r"Attempting to start training worker group|Started training worker group|will restart worker group"
-        r"|\(Re\)starting worker group|restart_count=[1-9]|\b(?:resum|restor)(?:ing|ed)\b.*(?:from|at) .*(?:checkpoint|ckpt|step|epoch)"
-        r"|Restored on \S+ from|\brestarting (?:the )?(?:training|job|run|worker|from|container)|starting attempt [2-9]"
-        r"|^\W*attempt #?[2-9]\b|training again after"
+    RESTARTED = _any(
+        r"Attempting to start training worker group|Started training worker group|will restart worker group",
+        r"\(Re\)starting worker group|restart_count=[1-9]|Restored on \S+ from|training again after",
+        r"\b(?:resum|restor)(?:ing|ed)\b.*(?:from|at) .*(?:checkpoint|ckpt|step|epoch)",
+        r"\brestarting (?:the )?(?:training|job|run|worker|from|container)|starting attempt [2-9]",
+        r"^\W*attempt #?[2-9]\b",
     )
-    ENDED = (
-        r"ChildFailedError|TrainingFailedError|\[FailurePolicy\].*RAISE|\bJob \S+ failed|srun: error"
-        r"|\*\*\* (?:JOB|STEP) .*CANCELLED|terminate called|\(core dumped\)"
+    ENDED = _any(
+        r"ChildFailedError|TrainingFailedError|\[FailurePolicy\].*RAISE|\bJob \S+ failed|srun: error",
+        r"\*\*\* (?:JOB|STEP) .*CANCELLED|terminate called|\(core dumped\)|failed \(exitcode|exits with return code",
     )
-    """The launcher or the process gave up, so progress printed later is only buffered output."""
+    """The launcher or the process gave up, so progress printed later may only be buffered output."""
     OTHER_LOG = r"^==> .* <==$"
     """The header that `tail` and `head` put between files."""
 
-    HANDLED = (
-        r"\bretrying\b|will (?:be )?retr|\bretry (?:in|after|#?\d)|trying again|\bskipping\b|\bskipped\b|fall(?:ing|s)? back"
-        r"|\bignor(?:ed|ing)\b|\bcontinuing\b|non-?fatal|(?:reducing|halving|lowering) (?:the )?(?:micro.?)?batch"
-        r"|trying batch size|batch size \d+ failed, trying|\battempt \d+ ?(?:/|of) ?\d+|backing off|--- Logging error"
+    HANDLED = _any(
+        r"\bretrying\b|will (?:be )?retr|\bretry (?:in|after|#?\d)|trying again|\battempt \d+ ?(?:/|of) ?\d+",
+        r"\bskipp(?:ing|ed)\b|fall(?:ing|s)? back|\bignor(?:ed|ing)\b|\bcontinuing\b|non-?fatal|backing off",
+        r"(?:reducing|halving|lowering) (?:the )?(?:micro.?)?batch|trying batch size|batch size \d+ failed, trying",
+        r"[,;] (?:using|disabling) |will be disabled",
     )
+    SUPPRESSED = r"Exception ignored (?:in|while)|--- Logging error ---"
+    """Python shows the traceback that follows, but carries on."""
     GAVE_UP = r"giving up|gave up|retries (?:exceeded|exhausted)|max retries|no (?:more )?retries|not retrying|aborting"
     RECOVERED = r"\b(?:succeeded|successful(?:ly)?|recovered|reconnected)\b|nfs: server \S+ OK|Link is Up"
     WARNING = r"(?-i:\bWARN(?:ING)?\b|Warning\b|\[W[ \d]|\bW\d{4} )"
-    HARMLESS = "|".join(
-        (
-            r"NCCL INFO|\braise [\w.]+(?:\(|$| from)|\bexcept [\w.(), ]+:|│",
-            r"socket.*(?:errno: 9[79]|Address family not supported)|hostname of the client socket cannot be retrieved",
-            r"Sending process \d+ closing signal|forcefully exiting via|Failed to open libibverbs|libnccl-(?:net|tuner)",
-            r"Could not load dynamic library|Failed to load image Python extension|Unable to register cu\w+ factory",
-            r"IDLE_TERMINATION|idle termination|INTENDED_(?:USER|SYSTEM)_EXIT|using /tmp\S* instead of /dev/shm",
-            r"\b(?:no|not|never|0) (?:\w+ )?(?:pre-?empt|spot interrupt|hang|deadlock|stall\b)|SXid.*Non-fatal",
-            r"\b(?:if|when|in case of|on) (?:\w+ ){0,3}(?:pre-?empt|spot interrupt|no progress)|to avoid (?:\w+ )?out of",
-            r"(?:register|install|watch|poll|listen|monitor|check)(?:ed|ing) (?:\w+ ){0,3}(?:pre-?empt|spot |SIG)",
-            r"(?:pre-?emption|interruption|termination) (?:notice )?(?:handler|watcher|hook)\w* (?:is )?(?:enabled|inst|regis|start)",
-            r"(?:export|\+) \w+=|\bNamespace\(|\b0 (?:failed|errored)|#SBATCH",
-        )
+    HARMLESS = _any(
+        r"NCCL INFO|\braise [\w.]+(?:\(|$| from)|\bexcept [\w.(), ]+:$|│",
+        r"socket.*(?:errno: 9[79]|Address family not supported)|hostname of the client socket cannot be retrieved",
+        r"Sending process \d+ closing signal|forcefully exiting via|Failed to open libibverbs|libnccl-(?:net|tuner)",
+        r"Could not load dynamic library|Failed to load image Python extension|Unable to register cu\w+ factory",
+        r"IDLE_TERMINATION|idle termination|INTENDED_(?:USER|SYSTEM)_EXIT|using /tmp\S* instead of /dev/shm",
+        r"\b(?:no|not|never) (?:\w+ )?(?:pre-?empt|spot interrupt|hang\b|deadlock|stall\b)|SXid.*Non-fatal",
+        r"\b(?:if|when|in case of|can be|may be) (?:\w+ ){0,3}(?:pre-?empt|spot interrupt|no progress)",
+        r"(?:register|install|watch|poll|listen|monitor|check)(?:ed|ing) (?:\w+ ){0,3}(?:pre-?empt|spot |SIG)",
+        r"(?:pre-?emption|interruption) (?:notice )?(?:handler|watcher|hook) (?:is )?(?:enabled|inst|regis|start)",
+        r"(?:export|\+) \w+=|\bNamespace\(|[,:] 0 (?:failed|errored)(?:$|[,.)])|#SBATCH|to avoid (?:\w+ )?out of",
     )
     """Echoed settings, quoted source, and alarming words that healthy runs print."""
 
@@ -76,12 +87,12 @@ class Mark(Enum):
     CAUSED = r"above exception was the direct cause"
     DURING = r"During handling of the above exception"
     EXCEPTION = r"(?-i:(?:^|[\s.])[A-Z]\w*(?:Error|Exception)(?:: |:?$))"
-    WRAPPER = rf"(?-i:\b(?:{_WRAPPERS})(?:Error|Exception)\b|Caught \w+ in (?:DataLoader|pin memory|replica))"
+    WRAPPER = rf"(?-i:\b(?:{_WRAPPERS})(?:Error|Exception)\b|Caught \w+ in (?:DataLoader|pin |replica)|queue\.Empty$)"
     """An exception that only carries another."""
     PROGRAM_ERROR = (
         r"(?-i:\b(?:Value|Type|Key|Index|Attribute|Name|Assertion|ZeroDivision|NotImplemented|UnboundLocal|Syntax"
         r"|FileNotFound)Error: )"
     )
     """An exception whose message is the program's own text, which may hold any words."""
-    CONTROL_FLOW = r"(?-i:\b(?:(?:Key|Attribute|Import|ModuleNotFound|FileNotFound)Error|StopIteration|queue\.Empty)\b)"
+    CONTROL_FLOW = r"(?-i:\b(?:(?:Key|Attribute|Import|ModuleNotFound|FileNotFound)Error|StopIteration)\b)"
     """An exception that programs catch as a matter of course."""

@@ -84,7 +84,8 @@ _OUTSIDE = (
     _signature(
         Cause.HOST_OOM,
         Strength.DECISIVE,
-        r"out of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:|oom_reaper: reaped|OOMKilled\b(?:$|\W*[^f\W])",
+        r"out of memory: Kill(?:ed)? process|invoked oom-killer",
+        r"oom-kill:|oom_reaper: reaped|OOMKilled\b(?:$|\W*[^f\W])",
         r"Detected \d+ oom.kill event|killed by (?:the )?(?:kernel |cgroup )*(?:OOM.killer|out-of-memory handler)",
         r"\bOUT_OF_ME(?:MORY\b|\+)|task \d+: Out Of Memory|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT",
         r"killed due to (?:the node running low on memory|memory pressure)|ray\.exceptions\.OutOfMemoryError",
@@ -94,6 +95,8 @@ _OUTSIDE = (
 )
 
 _NAMED = (
+    # First, since InfiniBand's calls borrow the words of other causes, such as "Cannot allocate memory".
+    _signature(Cause.NETWORK, Strength.STATED, r"\bibv_\w+ failed"),
     _signature(
         Cause.SHARED_MEMORY,
         Strength.STATED,
@@ -118,7 +121,8 @@ _NAMED = (
         r"cannot open shared object file|undefined symbol|(?:GLIBC|GLIBCXX|CXXABI)_[\d.]+' not found",
         r"driver version is insufficient|driver on your system is too old|Found no NVIDIA driver|NVRM: API mismatch",
         r"Driver/library version mismatch|unsupported display driver|forward compatibility was attempted",
-        r"no kernel image is available|not compatible with the current PyTorch|unsupported toolchain|invalid device func",
+        r"no kernel image is available|not compatible with the current PyTorch",
+        r"unsupported toolchain|invalid device func",
         r"not compiled with CUDA|No CUDA GPUs are available|no CUDA-capable device|no GPUs found|system not yet init",
         r"doesn't have (?:NCCL|MPI) built in|cuDNN version incompatib|SUBLIBRARY_(?:VERSION_MISMATCH|LOADING_FAILED)",
         r"CUDA version.*(?:mismatches|does not match)|compiled with different CUDA|CUDA_HOME.*(?:not set|not exist)",
@@ -128,7 +132,7 @@ _NAMED = (
         r"Error building extension|Ninja is required|Failed to find C compiler|InvalidCxxCompiler|Python\.h: No such",
         r"operator torchvision::\w+ does not exist|Could not load library lib|CUDA Setup failed|Illegal instruction \(",
         r"couldn't communicate with the NVIDIA driver|Failed to initialize NVML|CUDA unknown error|exec format error",
-        r"Too many open files|received 0 items of ancdata|ibv_(?:reg_mr|create_\w+)\w* failed.*allocate memory",
+        r"Too many open files|received 0 items of ancdata",
         r"torch\.cuda\.is_available\(\) is False|ImagePullBackOff|ErrImagePull|only supports Ampere",
     ),
     _signature(
@@ -140,15 +144,19 @@ _NAMED = (
     _signature(
         Cause.STORAGE,
         Strength.STATED,
-        r"No space left on device|Disk quota exceeded|Read-only file system|Input/output error|Stale (?:NFS )?file handle",
-        r"OutOfDiskError|low on resource: ephemeral-storage|ephemeral local storage usage exceeds|Not enough disk space",
+        r"No space left on device|Disk quota exceeded|Read-only file system",
+        r"Input/output error|Stale (?:NFS )?file handle",
+        r"OutOfDiskError|low on resource: ephemeral-storage",
+        r"ephemeral local storage usage exceeds|Not enough disk space",
         r"PytorchStream(?:Reader|Writer) failed|unexpected pos \d+ vs \d+|unexpected EOF, expected \d+ more bytes",
-        r"pickle data was truncated|EOFError: Ran out of input|invalid load key|BadZipFile|Invalid magic number; corrupt",
+        r"pickle data was truncated|EOFError: Ran out of input",
+        r"invalid load key|BadZipFile|Invalid magic number; corrupt",
         r"Error while deserializing header|Parquet magic bytes not found|ended before the end-of-stream marker",
         r"nfs: server \S+ not responding|LustreError|EXT4-fs error|I/O error,? (?:on )?dev|Structure needs cleaning",
         r"(?:OSError|\[Errno 107\]).*Transport endpoint is not connected: |PermissionError: \[Errno 13\]",
         r"AWS Error \w+|when calling the \w*(?:Object|Upload|Bucket)\w* operation|S3UploadFailedError|\bSlowDown\b:",
-        r"NoCredentialsError|Unable to locate credentials|DefaultCredentialsError|\bExpiredToken|reduce your request rate",
+        r"NoCredentialsError|Unable to locate credentials",
+        r"DefaultCredentialsError|\bExpiredToken|reduce your request rate",
         r"does not have storage\.\w+\.\w+ access|google::cloud::Status\(|gcsfs\S*Error|DataCorruption|ChecksumError",
         r"(?:Error|Exception|Forbidden|Unavailable|Requests)\b.*(?:storage\.googleapis|s3[\w.-]*\.amazonaws|blob\.core)",
         r"Unable to set up cluster storage|azure\.\S+Error.*\b(?:blob|container)",
@@ -157,43 +165,50 @@ _NAMED = (
     _signature(
         Cause.COLLECTIVE_MISMATCH,
         Strength.STATED,
-        r"Detected mismatch between collectives|Collectives differ in|Mismatched (?:NCCL )?collective|MISMATCH.*collective",
+        r"Detected mismatch between collectives|Collectives differ in",
+        r"Mismatched (?:NCCL )?collective|MISMATCH.*collective",
         r"DDP expects same model across all ranks|appears not to match (?:sizes|strides) of the same param",
         r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match expected|collective mismatch",
         r"message truncated ?: receiving|Forward order differs across ranks|Detected a disagreement on list",
         r"Expected to have finished reduction in the prior iteration|Detected at least one rank that exhausted inputs",
+        r"DistributedOperationException|Mismatched (?:allreduce|allgather|broadcast)|disagreement between rank",
         r"Error type: (?:SIZE_OR_SYNTAX|COLLECTIVE_\w+)_MISMATCH|Ranks? .*(?:called|in) different collectives",
     ),
     _signature(
         Cause.NODE_LOST,
         Strength.STATED,
-        r"has been marked dead|missed too many heartbeats|NodeDiedError|node (?:has )?died|Node is dead|lost due to node",
+        r"has been marked dead|missed too many heartbeats|NodeDiedError",
+        r"node (?:has )?died|Node is dead|lost due to node",
         r"node was terminated|health check failed due to missing|node is dead or unavailable|no heartbeat from node",
         r"DUE TO NODE FAILURE|\bNODE_FAIL|Node failure on|Nodes? \S+ not responding|\bNodeNotReady|\bNodeLost",
-        r"Kubelet stopped posting node status|instances\.hostError|Kernel panic|Raylet is terminated|exit type: NODE_DIED",
+        r"Kubelet stopped posting node status|instances\.hostError",
+        r"Kernel panic|Raylet is terminated|exit type: NODE_DIED",
         r"lost communication with a remote daemon|rendezvous.*(?:has no heartbeat|since they had no heartbeat)",
     ),
     _signature(
         Cause.NETWORK,
         Strength.STATED,
         r"Address already in use|EADDRINUSE|server socket has failed to (?:listen|bind)|no socket interface found",
-        r"Unable to find (?:address|interface) for|ibv_modify_qp failed|async (?:fatal )?event.*port error",
+        r"Unable to find (?:address|interface) for|async (?:fatal )?event.*port error",
         r"(?:NIC|mlx\d|eth\d|ens\d|enp\d|ib\d).*Link (?:is )?down|NETDEV WATCHDOG|conntrack: table full",
     ),
     _signature(
         Cause.USER_ERROR,
         Strength.STATED,
-        r"device-side assert triggered|cudaErrorAssert|thread: \[[\d,]+\] Assertion|Cannot re-initialize CUDA in forked",
+        r"device-side assert triggered|cudaErrorAssert",
+        r"thread: \[[\d,]+\] Assertion|Cannot re-initialize CUDA in forked",
     ),
 )
 
 _PROBABLE = (
-    _signature(Cause.GPU_HARDWARE, Strength.LIKELY, r"unspecified launch failure|CUDA error: unknown error"),
+    _signature(Cause.GPU_HARDWARE, Strength.LIKELY, r"unspecified launch failure"),
+    _signature(Cause.UNKNOWN, Strength.LIKELY, r"CUDA error: unknown error"),
     _signature(Cause.GPU_OOM, Strength.LIKELY, r"CUBLAS_STATUS_NOT_INITIALIZED|Unable to find a valid cuDNN algorithm"),
     _signature(
         Cause.USER_ERROR,
         Strength.LIKELY,
-        r"illegal memory access|CUDA error: misaligned address|\bloss\b.*\b(?:nan|inf)\b.*(?:stopping|aborting|exiting)",
+        r"illegal memory access|CUDA error: misaligned address",
+        r"\bloss\b.*\b(?:nan|inf)\b.*(?:stopping|aborting|exiting)",
         r"\.py: error: (?:unrecognized arguments|argument|the following arguments)|can't open file '.*\.py'",
     ),
     _signature(
@@ -203,14 +218,16 @@ _PROBABLE = (
         r"NET/\w+ ?: Got completion.*(?:error|status)|IBV_WC_\w+_ERR|transport retry counter exceeded|NET/OFI.*error: ",
         r"(?:socket\w*|Connect to|Net ?:).*Connection timed out|network addresses of .* cannot be retrieved",
         r"(?:requests|urllib3|httpx|aiohttp|httpcore)\.[\w.]*(?:Connect|Timeout|Protocol|Retry|Chunked|SSL|Payload)\w*:",
-        r"URLError|gaierror|IncompleteRead|RemoteDisconnected|EndpointConnectionError|Error.*\b50[234] (?:Server|Serv|Bad|Gate)",
+        r"URLError|gaierror|IncompleteRead|RemoteDisconnected",
+        r"EndpointConnectionError|Error.*\b50[234] (?:Server|Serv|Bad|Gate)",
     ),
     _signature(
         Cause.HANG,
         Strength.LIKELY,
         r"DataLoader timed out after|blocked for more than \d+ seconds|Timeout \(\d+:\d\d:\d\d\)!|NCCLHangError",
         r"(?:hang|deadlock|stall) (?:was )?detected|detected (?:a )?(?:hang|deadlock)|hung at step|watchdog got stuck",
-        r"no (?:training |step )?(?:progress|output|new steps?) (?:\w+ )?(?:for|in|since) |(?:stuck|stalled|hung) for \d",
+        r"no (?:training |step )?(?:progress|output|new steps?) (?:\w+ )?(?:for|in|since) ",
+        r"(?:stuck|stalled|hung) for \d",
         r"(?:appears|seems) to be (?:stuck|hung|hanging)|has not (?:advanced|progressed)|soft lockup - CPU",
     ),
     _signature(
@@ -218,8 +235,10 @@ _PROBABLE = (
         Strength.LIKELY,
         _signal("KILL", 9),
         _signal("SEGV", 11),
-        r"Signal (?:9|11) \(SIG|Segmentation fault|segfault at|killed by signal: (?:Killed|Terminated)",
-        r"(?-i:(?:^|: |\d +)Killed(?: *$|  +| python| torchrun))|double free or corruption|(?:free|malloc)\(\): invalid",
+        r"Signal (?:9|11) \(SIG|Segmentation fault|segfault at",
+        r"DataLoader worker.*(?:exited unexpectedly|killed by signal: [^B])",
+        r"(?-i:(?:^|: |\d +)Killed(?: *$|  +| python| torchrun))",
+        r"double free or corruption|(?:free|malloc)\(\): invalid",
     ),
     _signature(Cause.SHARED_MEMORY, Strength.LIKELY, _signal("BUS", 7), r"Bus error|Signal 7 \(SIG"),
     _signature(Cause.ENVIRONMENT, Strength.LIKELY, _signal("ILL", 4)),
@@ -252,7 +271,8 @@ _SYMPTOMS = (
         Cause.PEER_LOST,
         Strength.SYMPTOM,
         r"Connection (?:closed|reset) by (?:remote )?peer|Connection was likely closed|Socket (?:unexpectedly )?closed",
-        r"ncclRemoteError|remote process exit|Broken pipe|(?:recv|send)(?:Value|Bytes)\w* failed|\bConnectionResetError",
+        r"ncclRemoteError|remote process exit|Broken pipe",
+        r"(?:recv|send)(?:Value|Bytes)\w* failed|\bConnectionResetError",
         r"TCPStore server has shut down|connection to the C10d store has failed|RendezvousClosedError|OwnerDiedError",
     ),
     _signature(
@@ -267,13 +287,14 @@ _SYMPTOMS = (
         Cause.PROCESS_KILLED,
         Strength.SYMPTOM,
         r"Worker unexpectedly exits|worker died or was killed|worker process has died|WorkerCrashedError",
-        r"DataLoader worker.*(?:exited unexpectedly|killed by signal)|BrokenProcessPool|killed by `?ray\.kill",
-        r"\*\*\* (?:JOB|STEP) .*CANCELLED|DeadlineExceeded.*active longer|exceeded (?:its |the )?(?:wall ?)?time ?limit",
+        r"BrokenProcessPool|killed by `?ray\.kill",
+        r"\*\*\* (?:JOB|STEP) .*CANCELLED|DeadlineExceeded.*active longer",
+        r"exceeded (?:its |the )?(?:wall ?)?time ?limit",
         r"SignalException|Received \S+ death signal",
     ),
     _signature(
         Cause.ENVIRONMENT,
-        Strength.SYMPTOM,
+        Strength.VAGUE,
         r"No available node types can fulfill|(?:Task|Actor)UnschedulableError|Insufficient cluster resources",
         r"worker group startup timed out|resource request cannot be scheduled",
     ),
@@ -290,7 +311,8 @@ _SYMPTOMS = (
     _signature(
         Cause.UNKNOWN,
         Strength.VAGUE,
-        r"Dist(?:Backend)?Error|NCCL error|nccl(?:Internal|UnhandledCuda)Error|ObjectLostError|ObjectFetchTimedOutError",
+        r"Dist(?:Backend)?Error|NCCL error|nccl(?:Internal|UnhandledCuda)Error",
+        r"ObjectLostError|ObjectFetchTimedOutError",
         r"(?:ActorDied|RayActor|ActorUnavailable|WorkerHealthCheck\w+|RaySystem)Error|actor died unexpectedly",
     ),
     _signature(
@@ -298,10 +320,20 @@ _SYMPTOMS = (
         Strength.FAILED,
         r"Traceback \(most recent call last\)|terminate called|(?-i:\b(?:FATAL|CRITICAL|FAILED|ERRORED)\b)",
         r"(?:exit|return)[ _]?(?:code|status)\W*(?:of )?[1-9]|(?:exited|failed) with (?:code|status) -?[1-9]",
-        r"\b(?:job|training|trial|run|worker|task|rank|process)(?: \S+)? (?:has )?(?:failed|crashed|errored)\b(?:$|[^=:\n])",
+        r"\b(?:job|training|trial|run|worker|task|rank|process)(?: \S+)? (?:has )?"
+        r"(?:failed|crashed|errored)\b(?:$|[^=:\n])",
         r"(?:ChildFailed|TrainingFailed|WorkerGroup|Controller|Tune)Error|srun: error|BackoffLimitExceeded",
     ),
 )
+
+RAISED_IN = (
+    ("torch/serialization.py", ("EOFError", "OSError"), Cause.STORAGE),
+    ("torch/_weights_only_unpickler.py", ("EOFError",), Cause.STORAGE),
+    ("pyarrow/", ("OSError",), Cause.STORAGE),
+    ("multiprocessing/connection.py", ("EOFError", "FileNotFoundError", "Connection"), Cause.PROCESS_KILLED),
+    ("multiprocessing/reduction.py", ("EOFError", "Connection"), Cause.PROCESS_KILLED),
+)
+"""Exceptions whose words say nothing, and what they mean when raised in these files."""
 
 SIGNATURES: tuple[Signature, ...] = tuple(
     sorted(_OUTSIDE + _NAMED + _PROBABLE + _SYMPTOMS, key=lambda signature: -signature.strength)

@@ -6,141 +6,149 @@ from dataclasses import replace
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.clues import Clue, ClueFinder
 from raywatch.diagnose.marks import STEP, Mark
-from raywatch.diagnose.matching import Match, match_block, match_line
+from raywatch.diagnose.matching import match_block, match_line
 from raywatch.diagnose.signatures import Strength
 
 _CLUES_OF_A_KIND = 3
 # After a rank fails, the others may still finish and print the step that they were in.
 _STEPS_THAT_DISPROVE = 2
+_SMALL_BLOCK_CHARS = 1_024
 _STEP = re.compile(STEP, re.IGNORECASE)
-_ALWAYS_READ = frozenset({Mark.FINISHED, Mark.RESTARTED, Mark.OTHER_LOG, Mark.EXCEPTION, Mark.FRAME})
+_CHAINED = frozenset({Mark.CAUSED, Mark.DURING})
+_EVENTS = _CHAINED | {Mark.FINISHED, Mark.RESTARTED, Mark.ENDED, Mark.OTHER_LOG, Mark.EXCEPTION, Mark.FRAME}
+_MOVING_ON = frozenset({Mark.PROGRESS, Mark.RECOVERED})
 
 
 class Story:
     def __init__(self) -> None:
-        self.open: list[Clue] = []
-        """What training has not been seen to get past, in order."""
         self.background: list[Clue] = []
-        """What training seemed to get past in this attempt, but which would explain a later symptom."""
-        self._before_restart: list[Clue] = []
+        """What training seemed to get past in this attempt, but which could explain a later symptom."""
+        self._open: list[Clue] = []
+        """What training has not been seen to get past, in order."""
+        self._last_attempt: list[Clue] = []
         """What ended the attempt before, until this one trains."""
         self._other_logs: list[Clue] = []
-        self._finder = ClueFinder()
         self._ended = False
         self._finished = False
-        self._steps = 0
-        self._step: list[str] = []
+        self._steps: set[tuple[str, ...]] = set()
+        """The steps seen since the latest error."""
+
+        self._finder = ClueFinder()
         self._last_marks: frozenset[Mark] = frozenset()
-        self._last_clue: Clue | None = None
-        self._in_handled_traceback = False
+        self._last_exception: Clue | None = None
+        self._introduction: frozenset[Mark] = frozenset()
+        """The marks of the line above the traceback that is being read."""
 
     def read(self, block: str) -> None:
-        """Take the next whole lines. Most blocks of a long log hold nothing that could change the story."""
-        match = match_block(block)
-        moves_on = match.marks & {Mark.PROGRESS, Mark.RECOVERED, Mark.HANDLED, Mark.DURING, Mark.CAUSED}
-        waiting = self.open or self._before_restart or self._finished
-        if match.signature or match.marks & _ALWAYS_READ or (waiting and moves_on):
-            lines = block.split("\n")
+        """Take the next whole lines. Most of a long log cannot change the story, and is passed over in bulk."""
+        if not self._could_change(block):
+            self._read_line(block.rstrip().rpartition("\n")[2])  # It may introduce a traceback.
+        elif len(block) > _SMALL_BLOCK_CHARS and (middle := block.find("\n", len(block) // 2)) > 0:
+            self.read(block[:middle])
+            self.read(block[middle + 1 :])
         else:
-            self._finder, self._last_clue = ClueFinder(), None
-            lines = [block.rstrip().rpartition("\n")[2]]  # It may introduce a traceback in the next block.
-        for line in lines:
-            if line and not line.isspace():
-                self._read_line(line, match_line(line))
+            for line in block.split("\n"):
+                self._read_line(line)
 
     def clues(self) -> list[Clue]:
-        """The clues to the failure with which the log ends. None, if it ends well."""
-        explained = any(clue.strength >= Strength.SYMPTOM for clue in self.open)
-        return self._other_logs + ([] if explained else self._before_restart) + self.open
+        """The clues to the failure with which the log ends. There are none if it ends well."""
+        explained = any(clue.strength >= Strength.SYMPTOM for clue in self._open)
+        return self._other_logs + ([] if explained else self._last_attempt) + self._open
 
-    def _read_line(self, line: str, match: Match) -> None:
+    def _could_change(self, block: str) -> bool:
+        if self._finder.frame or self._last_exception:
+            return True
+        match = match_block(block)
+        waiting = self._open or self._finished or (self._last_attempt and not self._ended)
+        return bool(match.signature or match.marks & _EVENTS or (waiting and match.marks & _MOVING_ON))
+
+    def _read_line(self, line: str) -> None:
+        if not line or line.isspace():
+            return
+        match = match_line(line)
         if self._finder.quotes_source(line, match):
             return
         marks = match.marks
-        handled = Mark.HANDLED in marks and Mark.GAVE_UP not in marks
         clue = self._finder.clue(line, match)
-        self._reconsider_last_exception(marks, handled and not (clue and clue.raised))
-        if Mark.TRACEBACK in marks and not self._last_marks & {Mark.CAUSED, Mark.DURING}:
-            self._in_handled_traceback = Mark.HANDLED in self._last_marks and Mark.GAVE_UP not in self._last_marks
+        exception = clue if clue and clue.raised else None
+        if self._last_exception:
+            self._reconsider(self._last_exception, frozenset() if exception else marks)
+        if Mark.TRACEBACK in marks and not self._last_marks & _CHAINED:
+            self._introduction = self._last_marks
 
-        if clue and (clue.raised or Mark.TRACEBACK in marks):
-            # An exception's own message often suggests retrying or ignoring, so only its surroundings count.
-            announced = handled and Mark.WARNING in marks
-            self._keep(_handled(clue) if self._in_handled_traceback or announced else clue)
-        elif clue:
-            self._keep(_handled(clue) if handled else _warned(clue) if Mark.WARNING in marks else clue)
-        if not (clue and clue.raised):
+        if clue:
+            self._keep(clue, self._introduction if clue.traced or Mark.TRACEBACK in marks else marks)
+        if not exception:
             self._follow(line, marks, eventful=clue is not None)
         self._ended |= Mark.ENDED in marks and Mark.HARMLESS not in marks
-        self._last_marks = marks
-        self._last_clue = clue if clue and clue.raised else None
+        self._last_marks, self._last_exception = marks, exception
 
-    def _reconsider_last_exception(self, marks: frozenset[Mark], handled: bool) -> None:
+    def _reconsider(self, exception: Clue, next_marks: frozenset[Mark]) -> None:
         """The line after an exception may show that it was caught."""
-        caught = Mark.DURING in marks and Mark.CONTROL_FLOW in self._last_marks
-        if self._last_clue and self._last_clue in self.open and (handled or caught):
-            self.open.remove(self._last_clue)
-            if handled:
-                self._keep(_handled(self._last_clue))
+        if exception in self._open:
+            if _says_handled(next_marks):
+                self._open.remove(exception)
+                self._keep(exception, next_marks)
+            elif Mark.DURING in next_marks and Mark.CONTROL_FLOW in self._last_marks:
+                self._open.remove(exception)
+        if not next_marks & _CHAINED:
+            self._introduction = frozenset()
 
-    def _follow(self, line: str, marks: frozenset[Mark], eventful: bool) -> None:
-        if Mark.OTHER_LOG in marks:
-            self._other_logs = _few(self.clues())
-            self.open, self._before_restart, self._ended, self._finished = [], [], False, False
-        elif Mark.RESTARTED in marks:
-            self._before_restart = [clue for clue in self.open if not clue.passing] or self._before_restart
-            self.open, self.background, self._ended, self._finished = [], [], False, False
-        elif eventful:
+    def _keep(self, clue: Clue, marks: frozenset[Mark]) -> None:
+        """Note a clue, at the worth that the line which announced it gives it."""
+        if Mark.SUPPRESSED in marks:
             return
-        elif Mark.FINISHED in marks:
-            self._get_past()
-            self._before_restart, self._ended, self._finished = [], False, True
-        elif Mark.PROGRESS in marks:
-            self._advance(_STEP.findall(line[:1000]))
-        elif Mark.RECOVERED in marks:
-            self.open = [clue for clue in self.open if not (clue.passing and clue.strength <= Strength.VAGUE)]
-
-    def _advance(self, step: list[str]) -> None:
-        if step and step == self._step:
-            return
-        self._step, self._finished = step, False
-        self._steps += 1
-        self.open = [clue for clue in self.open if not clue.passing]
-        if self._steps < _STEPS_THAT_DISPROVE or not self.open:
-            if not self.open and not self._ended:
-                self._before_restart = []
-        elif self._ended:
-            self._before_restart, self.open = self.open, []
-        else:
-            self._get_past()
-            self._before_restart = []
-
-    def _get_past(self) -> None:
-        lasting = [
-            clue for clue in self.open if not clue.passing and (clue.raised or clue.strength is Strength.DECISIVE)
-        ]
-        self.background, self.open = _few(lasting + self.background), []
-
-    def _keep(self, clue: Clue) -> None:
+        if clue.strength is not Strength.DECISIVE and clue.cause is not Cause.NODE_LOST:
+            # Libraries report optional packages that are missing in the same words as needed ones.
+            remark = clue.cause is Cause.ENVIRONMENT and not clue.raised
+            if _says_handled(marks):
+                clue = replace(clue, strength=min(clue.strength, Strength.VAGUE), passing=True)
+            elif remark or (Mark.WARNING in marks and not clue.traced):
+                clue = replace(clue, strength=min(clue.strength, Strength.WARNED), passing=True)
         if self._finished and (clue.passing or clue.strength is Strength.VAGUE):
             return  # Processes that shut down in no set order complain about each other.
         if clue.passing and clue.strength is Strength.FAILED:
             return
         if not clue.passing:
-            self._steps = 0
-        _add(self.open, clue)
+            self._steps.clear()
+        _add(self._open, clue)
+
+    def _follow(self, line: str, marks: frozenset[Mark], eventful: bool) -> None:
+        if Mark.OTHER_LOG in marks:
+            self._other_logs = _few(self.clues())
+            self._open, self._last_attempt, self._ended, self._finished = [], [], False, False
+        elif Mark.RESTARTED in marks:
+            self._last_attempt = [clue for clue in self._open if not clue.passing] or self._last_attempt
+            self._open, self.background, self._ended, self._finished = [], [], False, False
+        elif eventful:
+            return
+        elif Mark.FINISHED in marks and (self._steps or not self._ended):
+            self._get_past()
+            self._ended, self._finished = False, True
+        elif Mark.PROGRESS in marks:
+            self._advance(line)
+        elif Mark.RECOVERED in marks:
+            self._open = [clue for clue in self._open if not (clue.passing and clue.strength <= Strength.VAGUE)]
+
+    def _advance(self, line: str) -> None:
+        self._finished = False
+        self._open = [clue for clue in self._open if not clue.passing]
+        if self._open:
+            self._steps.add(tuple(_STEP.findall(line[:1_000])) or (line[:1_000],))
+            if len(self._steps) < _STEPS_THAT_DISPROVE:
+                return
+        if self._ended:
+            self._last_attempt, self._open = self._open or self._last_attempt, []
+        else:
+            self._get_past()
+
+    def _get_past(self) -> None:
+        lasting = [c for c in self._open if c.strength is Strength.DECISIVE or (c.traced and not c.passing)]
+        self.background, self._open, self._last_attempt = _few(lasting + self.background), [], []
 
 
-def _handled(clue: Clue) -> Clue:
-    if clue.strength is Strength.DECISIVE or clue.cause is Cause.NODE_LOST:
-        return clue
-    return replace(clue, strength=min(clue.strength, Strength.VAGUE), passing=True)
-
-
-def _warned(clue: Clue) -> Clue:
-    if clue.strength is Strength.DECISIVE or clue.cause is Cause.NODE_LOST:
-        return clue
-    return replace(clue, strength=min(clue.strength, Strength.WARNED), passing=True)
+def _says_handled(marks: frozenset[Mark]) -> bool:
+    return Mark.HANDLED in marks and Mark.GAVE_UP not in marks and Mark.SUPPRESSED not in marks
 
 
 def _add(clues: list[Clue], clue: Clue) -> None:

@@ -18,7 +18,7 @@ _READ_BYTES = 65_536
 _LONGEST_LINE = 1 << 20
 # A longer line is cut into pieces that overlap, so that no message is cut in both.
 _OVERLAP = 1_024
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ\x00": lzma.open}
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\x00": lzma.open}
 _UNREADABLE = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -26,7 +26,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_JSON_MEMBER = re.compile(r'\s*"[^"]*": *"')
+_TRACEBACK = "Traceback (most recent call last):"
+_JSON_MEMBER = re.compile(r'"([^"]*)": *"')
 _MESSAGE_KEYS = ("message", "msg", "log", "textPayload", "MESSAGE", "text", "event")
 _LEVEL_KEYS = ("level", "levelname", "severity")
 
@@ -40,7 +41,8 @@ def read_log(file: IO[bytes], name: str) -> Iterator[str]:
     empty = True
     for block in _whole_lines(_decode(_decompress(file, name))):
         empty = empty and not block.strip()
-        yield "\n".join(map(_unwrap, block.split("\n"))) if '":' in block else block
+        wrapped = '":' in block or _TRACEBACK in block
+        yield "\n".join(map(_unwrap, block.replace("\r", "\n").split("\n"))) if wrapped else block
     if empty:
         logger.warning("%s is empty, so it shows nothing about the run.", name)
 
@@ -111,14 +113,26 @@ def _whole_lines(texts: Iterator[str]) -> Iterator[str]:
 def _unwrap(line: str) -> str:
     """A JSON record as the text that it holds. Any other line as it is."""
     body = line.strip().removesuffix(",")
-    if _JSON_MEMBER.match(body):  # One line of an indented record.
+    if body in ("{", "}"):
+        return ""
+    if member := _JSON_MEMBER.match(body):  # One line of an indented record.
+        if member[1] not in _MESSAGE_KEYS and "\\n" not in body:
+            return line
         body = "{" + body + "}"
     elif not body.startswith(("{", "[{")):
-        return line
+        return _unescape(line)
     try:
         return _text(json.loads(body, strict=False))
     except (ValueError, RecursionError):
-        return line
+        return _unescape(line)
+
+
+def _unescape(line: str) -> str:
+    """A traceback that `repr` or syslog has put on one line, on its own lines again."""
+    for newline in ("\\n", "#012"):
+        if _TRACEBACK + newline in line:
+            return line.replace(newline, "\n").replace('\\"', '"')
+    return line
 
 
 def _text(value: Any) -> str:
