@@ -1,5 +1,6 @@
 """A run's status, folded from its events. Memory does not grow with the run's age."""
 
+from bisect import bisect_left
 from collections import deque
 from typing import Any
 
@@ -48,6 +49,7 @@ class History:
     def status(self, now: float) -> dict[str, Any]:
         """What `raywatch status --json` prints. Later events do not change it."""
         totals = self.ledger.totals(now, self.seen["step"])
+        between_attempts = bool(self.attempts) and self.attempts[-1]["ended"] is not None
         since = now if self._state_since is None else self._state_since
         return {
             "format": FORMAT,
@@ -65,6 +67,7 @@ class History:
             **{key: self._launch.get(key) for key in ("min_workers", "max_workers", "spares")},
             **{key: self._launch.get(key) for key in ("ray_address", "controller")},
             **self.seen,
+            "ranks": [] if between_attempts and not self.ended else self.seen["ranks"],
             "metrics": dict(self.charts.latest),
             "checkpoint": self._checkpoint,
             "attempts": list(self.attempts),
@@ -154,4 +157,10 @@ class History:
 
 
 def merge_warnings(earlier: Event, later: Event) -> Event:
-    return {**later, "count": earlier["count"] + later["count"], "ranks": sorted({*earlier["ranks"], *later["ranks"]})}
+    # Thousands of ranks may each repeat a warning, so the sorted list is not built anew every time.
+    ranks = list(earlier["ranks"])
+    for rank in sorted(later["ranks"]):
+        place = bisect_left(ranks, rank)
+        if ranks[place : place + 1] != [rank]:
+            ranks.insert(place, rank)
+    return {**later, "count": earlier["count"] + later["count"], "ranks": ranks}

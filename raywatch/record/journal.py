@@ -14,8 +14,8 @@ import pyarrow.fs as pafs
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_fixed
 
 from raywatch.record import archive, registry
-from raywatch.record.events import BadEvent, Event, validate, validate_observation
-from raywatch.record.history import History, merge_warnings
+from raywatch.record.events import BadEvent, Event, clip, validate, validate_observation
+from raywatch.record.history import MOST_WARNINGS, History, merge_warnings
 from raywatch.record.incident import Incident
 from raywatch.record.output import OutputLog
 from raywatch.record.store import Store, encode
@@ -48,6 +48,7 @@ class Journal:
         *,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        name = clip(name)
         self._store = Store(filesystem, run_path)
         self._warn, self._clock = warn, clock
         self._warned: set[str] = set()
@@ -57,6 +58,7 @@ class Journal:
         self._close_by = 0.0
         self._unsaved: list[Event] = []
         self._repeats: dict[str, Event] = {}
+        self._new_warnings = 0
         self._output = OutputLog()
         self._due = dict.fromkeys(("heartbeat", "snapshot", "repeats", "output", "mirror"), 0.0)
         self._changes = self._saved_changes = self._mirrored_changes = 0
@@ -70,6 +72,8 @@ class Journal:
         self._history, segments = History(name), list[str]()
         with self._guard("history", f"read the journal in {self._store}, so its earlier incidents are not shown"):
             self._history, segments = self._read_history(name)
+            if self._mirror is not None and not segments:
+                self._mirror.forget_earlier_run()
         self._log = archive.EventLog(self._store, name, clock(), segments)
         self._threads = [
             self._start("storage", f"write the journal in {self._store}, and will keep trying", self._save_events),
@@ -177,16 +181,24 @@ class Journal:
             if not self._launched:
                 # Somebody ends the run for a controller that died, so it ended when that last wrote.
                 event["at"] = history.updated
-        elif kind == "warning" and event["key"] in history.warnings:
-            earlier = self._repeats.get(event["key"])
-            self._repeats[event["key"]] = merge_warnings(earlier, event) if earlier else event
-            history.apply(event)
-            return
+        elif kind == "warning":
+            if event["key"] in history.warnings or self._new_warnings >= MOST_WARNINGS:
+                self._hold_back(event)
+                return
+            self._new_warnings += 1
         if kind in ("incident", "attempt_ended", "warning"):
             self._due["output"] = 0.0
         history.apply(event)
         self._unsaved.append(event)
         self._changes += 1
+
+    def _hold_back(self, warning: Event) -> None:
+        """Show a warning now, but store it with the others of this minute, so that a flood cannot fill storage."""
+        self._history.apply(warning)
+        earlier = self._repeats.pop(warning["key"], {"count": 0, "ranks": []})
+        self._repeats[warning["key"]] = merge_warnings(earlier, warning)
+        if len(self._repeats) > 2 * MOST_WARNINGS:
+            self._repeats = {key: held for key, held in self._repeats.items() if key in self._history.warnings}
 
     def _start_clock(self, now: float) -> None:
         if not self._history.ledger.ticking and not self._history.ended:
@@ -216,9 +228,9 @@ class Journal:
     def _save_events(self, last: bool) -> None:
         now = time.monotonic()
         with self._lock:
-            if self._repeats and (last or now >= self._due["repeats"]):
+            if last or now >= self._due["repeats"]:
                 self._unsaved += self._repeats.values()
-                self._repeats, self._due["repeats"] = {}, now + REPEATS_EVERY_S
+                self._repeats, self._new_warnings, self._due["repeats"] = {}, 0, now + REPEATS_EVERY_S
             events, self._unsaved = self._unsaved, []
         try:
             self._log.append(events)

@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 import posixpath
+import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
@@ -33,9 +34,14 @@ class RunNotFound(Exception):
 class Run:
     """A live or ended run. Every call reads afresh, and raises `RunNotFound` if it cannot."""
 
-    def __init__(self, location: str | None, mirror: registry.Mirror | None = None) -> None:
+    def __init__(self, name: str, location: str | None, mirror: registry.Mirror | None = None) -> None:
         """With a mirror, the status comes from this machine's registry and never waits for storage."""
-        self._location, self._mirror = location, mirror
+        self.name, self._location, self._mirror = name, location, mirror
+
+    @property
+    def id(self) -> str:
+        """The same for the same run directory, and safe in an address."""
+        return (self._mirror or registry.Mirror.of(self._store)).folder.name
 
     @cached_property
     def _store(self) -> Store:
@@ -63,8 +69,7 @@ class Run:
         except (OSError, pa.ArrowException, archive.NewerFormat) as error:
             raise self._unreadable(error) from error
         del snapshot["writer"]
-        location = self._location or ""
-        snapshot["location"] = location.partition("?")[0] if "://" in location else self._location
+        snapshot["location"] = self._location and _without_secrets(self._location)
         return _as_of(time.time(), snapshot, alive)
 
     def incident(self, id: int) -> Event | None:
@@ -88,7 +93,7 @@ class Run:
         store = self._store
         snapshot = archive.read_snapshot(store)
         if snapshot is None:
-            history = archive.replay(store, posixpath.basename(store.run_path), archive.segments(store))
+            history = archive.replay(store, self.name, archive.segments(store))
             if not history.launches:
                 raise RunNotFound(
                     f"There is no raywatch journal in {store}. A run's directory is <storage_path>/<name>, "
@@ -103,12 +108,12 @@ class Run:
     def _unreadable(self, error: Exception) -> RunNotFound:
         if isinstance(error, archive.NewerFormat):
             return RunNotFound(str(error))
-        return RunNotFound(f"Could not read the run in {self._location or self._store}: {error}")
+        return RunNotFound(_without_secrets(f"Could not read the run in {self._location or self._store} ({error})"))
 
 
 def list_runs() -> list[Run]:
     """The runs that this machine's registry knows, the most recently active first."""
-    return [Run(entry["location"], mirror) for mirror, entry in _registered()]
+    return [Run(entry["name"], entry["location"], mirror) for mirror, entry in _registered()]
 
 
 def find_run(run: str) -> Run:
@@ -117,12 +122,13 @@ def find_run(run: str) -> Run:
     named = [(mirror, entry) for mirror, entry in registered if entry["name"] == run]
     if named:
         mirror, entry = max(named, key=lambda pair: bool(pair[0].writer_alive()))
-        return Run(entry["location"], mirror)
+        return Run(entry["name"], entry["location"], mirror)
     path = os.path.expanduser(run)
     if "://" in run or (run and os.path.isdir(path)):
         inside = "://" not in run and os.path.isdir(os.path.join(path, "journal"))
-        found = Run(run if "://" in run else os.path.realpath(os.path.join(path, ".." if inside else "")))
-        found.snapshot()
+        location = run if "://" in run else os.path.realpath(os.path.join(path, ".." if inside else ""))
+        found = Run(posixpath.basename(location.partition("?")[0].rstrip("/")), location)
+        found.name = found.status()["name"]
         return found
     if os.sep in run:
         raise RunNotFound(f"There is no directory {run}. A run's directory is <storage_path>/<name>.")
@@ -178,6 +184,11 @@ def mark_stopped(filesystem: pafs.FileSystem, run_path: str, message: str = "") 
     if status["launches"] and status["state"] not in ENDED:
         journal.emit("run_ended", state="stopped", message=message)
     journal.close()
+
+
+def _without_secrets(text: str) -> str:
+    """Drop the credentials and options of any URI in the text."""
+    return re.sub(r"(\w+://)(?:[^/\s]*@)?([^?\s]*)\S*", r"\1\2", text)
 
 
 def _has_events(store: Store) -> bool:

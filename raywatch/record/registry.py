@@ -61,6 +61,11 @@ class Mirror:
             raise
         self._lock = lock
 
+    def forget_earlier_run(self) -> None:
+        """The run's directory has been emptied since, so what is here belongs to another run."""
+        shutil.rmtree(self.folder / "raywatch" / "logs", ignore_errors=True)
+        (self.folder / "raywatch" / "status.json").unlink(missing_ok=True)
+
     def release(self) -> None:
         lock, self._lock = self._lock, None
         if lock is not None:

@@ -46,7 +46,8 @@ class Store:
         return f"{uri}?{urlencode(query)}" if query else uri
 
     def __str__(self) -> str:
-        return (self.location or self.run_path).partition("?")[0] if not self._local else self.run_path
+        scheme = _BUCKETS.get(self._filesystem.type_name)
+        return f"{scheme}://{self.run_path}" if scheme else self.run_path
 
     def read(self, name: str) -> bytes | None:
         try:

@@ -16,6 +16,7 @@ from raywatch.ui.printable import printable
 MOST_RANKS = 16
 MOST_INCIDENTS = 10
 MOST_WARNINGS = 10
+LATE_HEARTBEAT_S = 2
 _COLOURS = {"running": "green", "finished": "green", "failed": "red", "lost": "red", "stopped": "default"}
 
 
@@ -106,8 +107,8 @@ def _ranks(ranks: list[dict[str, Any]]) -> RenderableType:
     phases = Counter(rank["phase"] for rank in ranks)
 
     def oddness(rank: dict[str, Any]) -> tuple[Any, ...]:
-        fault = (rank.get("gpu") or {}).get("fault")
-        return not fault, -int((rank["heartbeat_age_s"] or 0) / 2), phases[rank["phase"]], rank["step"] or 0
+        gpu, silence = rank.get("gpu") or {}, int((rank["heartbeat_age_s"] or 0) / LATE_HEARTBEAT_S)
+        return not gpu.get("fault"), -silence, not gpu.get("throttling"), phases[rank["phase"]], rank["step"] or 0
 
     shown = sorted(sorted(ranks, key=oddness)[:MOST_RANKS], key=lambda rank: rank["rank"])
     with_gpus = any(rank.get("gpu") for rank in shown)

@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import click
@@ -47,12 +47,14 @@ def command(run: str | None, as_json: bool, watch: bool) -> None:
     try:
         read: Any = read_all if run is None else find_run(run).status
         status = read()
+        live = Live(console=console, auto_refresh=False, transient=True)
         redraw = watch and console.is_terminal and not as_json
-        with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False, transient=True) as live:
-            if not redraw:
-                live.stop()
+        with suppress(KeyboardInterrupt), live if redraw else nullcontext():
             while watch and (run is None or status["state"] not in ENDED):
-                live.update(render(status), refresh=True) if redraw else show(status)
+                if redraw:
+                    live.update(render(status), refresh=True)
+                else:
+                    show(status)
                 time.sleep(1)
                 status = read()
     except RunNotFound as error:

@@ -1,0 +1,1 @@
+"""The panel: a small web server and the page that it serves."""
