@@ -40,6 +40,7 @@ class Archive:
         """Checkpoints that are damaged, or that the run has fallen back from."""
         self.final: Manifest | None = None
         """Rank 0's last checkpoint. Until every rank has finished too, nothing may resume from it."""
+        self._finished_with: str | None = None
         self._serial = 0
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._idle = threading.Condition()
@@ -100,7 +101,8 @@ class Archive:
         """The newest checkpoint that passes its manifest, loaded if it fits in `room`."""
         manifests = self.store.manifests(self._damaged)
         self._serial = max([self._serial, *(manifest.serial for manifest in manifests)])
-        for manifest in manifests:
+        # A last checkpoint that no result names is from a run that ended before all its ranks had returned.
+        for manifest in sorted(manifests, key=lambda each: each.position.final and each.name != self._finished_with):
             if manifest.name in self.unfit or (before is not None and manifest.position.key >= before):
                 continue
             try:
@@ -121,7 +123,7 @@ class Archive:
             self._emit("warning", key=f"damaged:{name}", message=f"skipping {self.store.path(name)}: {damage}")
 
     def write_result(self, metrics: Any, return_value: Any) -> None:
-        parts: dict[str, Any] = {"format": 1}
+        parts: dict[str, Any] = {"format": 1, "checkpoint": self.newest and self.newest.name}
         for name, value in (("metrics", metrics), ("return_value", return_value)):
             try:
                 parts[name] = pickle.dumps(value, protocol=4)
@@ -133,8 +135,11 @@ class Archive:
     def read_result(self) -> tuple[Any, Any] | None:
         try:
             parts = pickle.loads(files.read(self._storage.filesystem, self._result_path))
+            self._finished_with = parts["checkpoint"]
         except FileNotFoundError:
             return None
+        except OSError:
+            raise
         except Exception as error:
             self._emit("warning", key="result", message=f"cannot read {self._result_path} ({error})")
             return None

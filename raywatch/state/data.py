@@ -54,7 +54,7 @@ class Data:
             return Pass(at._replace(world_size=self._world_size), items)
         # Ray's wrapper reads one batch ahead, which would blur positions and seeds. So go to the loader inside.
         wrapped = hasattr(data, "_dataloader") and hasattr(data, "_move_to_device")
-        loader = data._dataloader if wrapped else data  # type: ignore[attr-defined]
+        loader: Any = data._dataloader if wrapped else data  # type: ignore[attr-defined]
         self._begin_epoch(loader, at.epoch)
         if _is_indexed(loader):
             opened = self._open_indexed(loader, at)
@@ -67,7 +67,8 @@ class Data:
                 f"from the very next batch"
             )
             opened = Pass(_rewound(at), (Item(batch, False) for batch in loader), note=note)
-        batch_size = getattr(getattr(loader, "batch_sampler", None) or loader, "batch_size", None)
+        batcher = getattr(loader, "batch_sampler", None)
+        batch_size = getattr(loader if batcher is None else batcher, "batch_size", None)
         return opened._replace(
             start=opened.start._replace(world_size=self._world_size),
             items=_on_device(opened.items, data) if wrapped else opened.items,

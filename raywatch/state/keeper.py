@@ -83,6 +83,8 @@ class Keeper:
         suspect = previous.start.key if previous and previous.start and not progressed else None
         held = self._held
         snapshot, chosen = None, None
+        if previous is None:
+            self._result = archive.read_result()
         if held is None or suspect is not None:
             archive.flush(FLUSH_TIMEOUT_S)
         if archive.final is not None:  # rank 0 had finished, but another rank had not
@@ -101,7 +103,6 @@ class Keeper:
             archive.newest, snapshot = chosen
             attempt.start = chosen[0].position
             if previous is None:
-                self._result = archive.read_result()
                 change = settings.changes(chosen[0].config, self._config)
                 resuming = None if attempt.start.final else f"resuming from step {attempt.start.step:,}"
                 self._on_track = [note for note in (resuming, change) if note]
@@ -166,15 +167,15 @@ class Keeper:
         why = "no healthy worker was left to take the state from"
         if attempt is not None and not attempt.over:
             rescuer = Rescuer(attempt.ask, ranks, blamed, self._deadlines)
-            haul = rescuer.run(patience_s, self._floor(), self._room())
+            # State without a new step is not worth having. Saved at step 0, it would tie the run's name to the model.
+            floor = max(self._floor(), (self.start_step + 1, -1, False, False))
+            haul = rescuer.run(patience_s, floor, self._room())
             why = rescuer.why
             with self._lock:
                 attempt.over = True
             if haul is not None:
                 key = haul.state.position.key
                 earlier = {rank: answer.own for rank, answer in answers(attempt.asked.get(key, {})).items()}
-                if attempt.start is not None and self._held is not None and self._held[0].position.key == key:
-                    earlier = self._held[0].ranks
                 owns = self._complete(haul.state.position, earlier, haul.ranks)
                 rescue = Rescue(key[0], "rescue" if haul.live else "kept_copy", why)
                 if isinstance(haul.state, Snapshot):
@@ -230,10 +231,10 @@ class Keeper:
             newest = chosen[0]
         return archive.store.path(newest.name) if newest else None
 
-    def _floor(self) -> Key | None:
+    def _floor(self) -> Key:
         """The newest state that is already safe."""
         held, newest = self._held, self._archive.newest
-        return max((each.position.key for each in (held and held[0], newest) if each), default=None)
+        return max((each.position.key for each in (held and held[0], newest) if each), default=Position().key)
 
     def _complete(self, position: Position, *sources: dict[int, Own]) -> dict[int, Own]:
         """Every rank's own state, with what is known from earlier where a rank has not answered."""

@@ -74,6 +74,8 @@ class Halt:
 
     step: int = 0
     even_if_dirty: bool = False
+    planned: bool = False
+    """Nothing has failed, so no collective can have been aborted."""
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,7 @@ class TrackedOptimizer(TrackedObject):
         return self._with_groups(self.current(), capture.own)
 
     def weights(self, state: Any) -> Iterator[tuple[str, Any]]:
-        return ((f"state {index}", leaf) for index, entry in state["state"].items() for leaf in leaves(entry))
+        return ((f"state {index}", leaf) for index, entry in state.get("state", {}).items() for leaf in leaves(entry))
 
     def differences(self, state: Any) -> list[str]:
         before = [len(group["params"]) for group in state["param_groups"]]

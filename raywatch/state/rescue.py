@@ -74,7 +74,7 @@ class Rescuer:
         self._unanswered: dict[int, Future[Any]] = {}
         self.why = ""
 
-    def run(self, patience_s: float, floor: Key | None, room: int) -> Haul | None:
+    def run(self, patience_s: float, floor: Key, room: int) -> Haul | None:
         """Looks for state from `floor` on. If it is larger than `room`, the donor writes it to storage."""
         try:
             self._settle(patience_s)
@@ -96,7 +96,7 @@ class Rescuer:
         """Halts the ranks, lets those behind catch up with the foremost, and waits while that can still happen."""
         began = time.monotonic()
         target, target_at = 0, began
-        self._poll(self._ranks, Halt(target), max(self._deadlines.first_answer_s, patience_s))
+        self._poll(self._ranks, Halt(target, planned=patience_s > 0), max(self._deadlines.first_answer_s, patience_s))
         while True:
             healthy = {rank: each for rank, each in self._standings.items() if rank not in self._blamed}
             keys = {each.live for each in healthy.values()}
@@ -112,7 +112,7 @@ class Rescuer:
             if now > began + patience_s and not (moving and now < began + self._deadlines.settle_s):
                 return
             time.sleep(min(0.05, 0.002 + (now - began) / 10))
-            self._poll(healthy, Halt(target), self._deadlines.first_answer_s)
+            self._poll(healthy, Halt(target, planned=patience_s > 0), self._deadlines.first_answer_s)
 
     def _poll(self, ranks: Iterable[int], request: Any, timeout_s: float) -> None:
         futures = self._gather(ranks, request, timeout_s)
@@ -133,13 +133,13 @@ class Rescuer:
         wait([futures[rank] for rank in futures.keys() - healthy.keys()], self._deadlines.blamed_s)
         return futures
 
-    def _offers(self, ranks: Iterable[int], floor: Key | None) -> list[Offer]:
+    def _offers(self, ranks: Iterable[int], floor: Key) -> list[Offer]:
         offers = []
         for rank in ranks:
             standing = self._standings[rank]
-            if standing.live is not None and rank not in self._blamed and (floor is None or standing.live >= floor):
+            if standing.live is not None and rank not in self._blamed and standing.live >= floor:
                 offers.append(Offer(standing.live, rank, True, standing.size))
-            offers += [Offer(key, rank, False, standing.size) for key in standing.kept if floor is None or key > floor]
+            offers += [Offer(key, rank, False, standing.size) for key in standing.kept if key > floor]
         return sorted(offers, key=lambda offer: (offer.key, offer.live, -offer.rank), reverse=True)
 
     def _take(self, offers: list[Offer], room: int) -> Haul | None:

@@ -60,9 +60,12 @@ class Tether:
     def restore_again(self) -> None:
         if self._snapshot is not None:
             self._group.restore(self._snapshot, self._own.state)
-            self._snapshot = None
+            self.forget_snapshot()
         else:
             self._group.refresh()
+
+    def forget_snapshot(self) -> None:
+        self._snapshot = None
 
     def loader_state(self) -> LoaderState | None:
         state, self._own = self._own.loader, self._own._replace(loader=None)

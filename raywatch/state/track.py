@@ -105,6 +105,8 @@ class TrackedState:
         self._count_update()
         self._in_epoch = self._in_loop = False
         self._at = self._at._replace(step=self._step, epoch=self._at.epoch + 1, inside=False, batch=0, samples=0)
+        self._run.advance(self._step, self._at.epoch - 1)
+        self._run.forget_snapshot()
 
     def _claim(self, loop: str, planned: int) -> bool:
         """Whether this outermost loop is the one that the position belongs to."""
@@ -170,11 +172,12 @@ class TrackedState:
         except BaseException as error:
             if isinstance(error, GeneratorExit) and _left_on_purpose():
                 updated = self._count_update()
-                self._accumulating = not updated and not fresh
+                self._accumulating = not updated
                 self._at = at._replace(step=self._step, batch=at.batch + 1)
                 vault.broke(unused=fresh and not updated)
                 self._leave_loop()
             else:
+                self._in_loop = False
                 vault.raised()
             raise
         if not last:  # data of unknown length, which restarts its epoch and so cannot resume empty
@@ -191,12 +194,18 @@ class TrackedState:
     def _untracked(self, data: Iterable) -> Iterator[Any]:
         """A further loop, such as an evaluation. It has no position: a fault in it goes back to before it."""
         nested = self._in_loop
+        if nested:
+            self._run.say(
+                "one tracked loop runs inside another, and only the outer one goes on where it was after a fault. "
+                "To train on a loader, use state.batches() inside state.epochs()",
+                key="nested_loop",
+            )
         for batch in data:
             yield batch
             if not nested and self._count_update():
                 self._vault.dirty("the fault came in a loop that is not tracked")
                 self._run.say(
-                    "the model is updated in a second loop, which has no checkpoints: a fault there repeats all of it. "
+                    "the model is updated in a second loop, which is not tracked: a fault there repeats all of it. "
                     "Use one state.epochs() with one state.batches() inside, or one state.steps()",
                     key="second_loop",
                 )
@@ -208,7 +217,9 @@ class TrackedState:
 
     def _count_update(self) -> bool:
         updated, self._updated = self._updated, False
-        self._step += updated
+        if updated:
+            self._step += 1
+            self._accumulating = False
         return updated
 
     def _finish(self) -> None:
@@ -233,7 +244,7 @@ class _Loop(Generic[T]):
 
 def _hook(method: Callable[[], None]) -> Callable[..., None]:
     """The optimizer must not keep a finished state alive, and torch.compile must not trace into the lock."""
-    reference = weakref.WeakMethod(method)  # type: ignore[arg-type]
+    reference = weakref.WeakMethod(method)
 
     def hook(*_: Any) -> None:
         if (bound := reference()) is not None:

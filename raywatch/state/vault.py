@@ -41,7 +41,7 @@ class Vault:
         self._marks = Marks()
         self._live: tuple[Mark, dict[str, Capture]] | None = None
         self._why = "the fault came before the first step"
-        self._step = step
+        self._step = self._start_step = step
         self._update: tuple[float, float | None] | None = None  # when the running update began and ended
         self._kept: list[Snapshot] = []
         self._copying = False
@@ -88,9 +88,12 @@ class Vault:
         if not self._mark(position, loader):
             return
         step, stride = position.step, self.save_stride
+        if step == self._start_step + 1:  # an optimizer makes its tensors in its first step
+            self._size = self._measure()
+            self._copy_s = max(self._copy_s, self._size / 1e9)
         if save:
             self.edge(save=True)
-        elif stride is not None and step % stride == 0:
+        elif stride is not None and step % stride == 0 and step > self._start_step:
             self._keep(save=True)
         elif self._link.holder and self._copy_is_due(step):
             self._keep(save=False)
@@ -157,7 +160,6 @@ class Vault:
         now = time.monotonic()
         if self._first is None or step <= self._first[1]:
             self._first = now, step
-            self._size = self._measure()
             return False
         step_s = max(1e-6, (now - self._first[0]) / (step - self._first[1]))
         stride = min(self._widest, stride_for(self._copy_s / COPY_SHARE / step_s))
@@ -229,7 +231,8 @@ class Vault:
             self._halt = request
             self._changed.notify_all()
             live, why = self._live[0].position.key if self._live else None, self._why
-            if self._group.side is not None and self._link.world_size > 1 and cuda.aborts_look_finished():
+            uses_nccl = self._group.side is not None and self._link.world_size > 1
+            if uses_nccl and not request.planned and cuda.aborts_look_finished():
                 live, why = None, "TORCH_NCCL_ASYNC_ERROR_HANDLING is 1 or 2, which makes live weights unsafe to take"
             kept = tuple(snapshot.position.key for snapshot in self._kept)
             return Standing(self._step, live, kept, why, self._settles_in_s(), self._size)
