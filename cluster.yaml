@@ -83,7 +83,7 @@ setup_commands:
     ~/raywatch-src ray==2.61.0 torch==2.13.0
 
 head_setup_commands:
-  - ~/raywatch-venv/bin/uv pip install --python ~/raywatch-venv google-api-python-client cryptography
+  - ~/raywatch-venv/bin/uv pip install --python ~/raywatch-venv google-api-python-client
 
 worker_setup_commands: []
 

@@ -64,7 +64,7 @@ class Cluster:
             self._network = network.Network()
             stack.callback(self._network.close)
             stack.callback(self._end_machines)
-            self.head = self._new_machine()
+            self.head = self.add_machine()
             if self._start_ray:
                 resources = node_arguments(self.head.address, self._head_cpus, self._head_gpus)
                 self.head.start_ray([*resources, *self._head_arguments])
@@ -89,6 +89,13 @@ class Cluster:
         """The node with that address, be it the head or one that has vanished."""
         return {node.address: node for node in self._machines}[address]
 
+    def add_machine(self, env: Env | None = None) -> Node:
+        """Start a bare machine at a fresh address, with no Ray on it."""
+        ray_env = {"RAY_ADDRESS": self.ray_address, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
+        node = Node(self._network, self.gcs, self._scratch, {**ray_env, **(env or {})})
+        self._machines.append(node)
+        return node
+
     def add_node(
         self,
         cpus: int = 1,
@@ -98,7 +105,7 @@ class Cluster:
         env: Env | None = None,
     ) -> Node:
         """Start a node at a fresh address, and wait until Ray knows it."""
-        node = self._new_machine(env)
+        node = self.add_machine(env)
         if (cpus, gpus) != (self._cpus, self._gpus) or resources or labels or env:
             self._unusual.add(node)
         if self._start_ray:
@@ -159,12 +166,6 @@ class Cluster:
             node.vanish()
         self.forget_vanished()
         self.top_up(self._size)
-
-    def _new_machine(self, env: Env | None = None) -> Node:
-        ray_env = {"RAY_ADDRESS": self.ray_address, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
-        node = Node(self._network, self.gcs, self._scratch, {**ray_env, **(env or {})})
-        self._machines.append(node)
-        return node
 
     def _await_registration(self, node: Node) -> None:
         node.node_id = wait_until(lambda: self.gcs.ask("nodes").get(node.address), 120, f"Ray to know {node.address}")

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from testbed.host import Host
+from testbed.waiting import wait_until
 
 VM_NAME = "spot-vm-1"
 NODE_METADATA_HOST = "127.0.0.1:8169"  # fixed, so that a node can be given GCE_METADATA_HOST before its server starts
@@ -115,19 +116,24 @@ class NodeMetadata:
     def __init__(self, node: Host) -> None:
         argv = [sys.executable, "-m", "testbed.metadata"]
         self._process = node.popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self._await_acknowledgement()
+        self._ask("count")
 
     def preempt(self, seconds: float = 120) -> None:
-        print(seconds, file=self._process.stdin, flush=True)
-        self._await_acknowledgement()
+        self._ask(f"preempt {seconds}")
+
+    def await_requests(self, count: int) -> None:
+        """A GCE watcher has seen the all-clear after 4. A notice from before that leaves it no time."""
+        wait_until(lambda: self._ask("count") >= count, 120, f"{count} requests to the metadata server")
 
     def close(self) -> None:
         self._process.communicate(timeout=60)
 
-    def _await_acknowledgement(self) -> None:
+    def _ask(self, line: str) -> int:
         assert self._process.stdout
-        if not self._process.stdout.readline():
+        print(line, file=self._process.stdin, flush=True)
+        if not (requests := self._process.stdout.readline()):
             raise RuntimeError("the node's metadata server has ended")
+        return int(requests)
 
 
 def azure_event(kind: str = "Preempt", vm: str = VM_NAME, not_before: str = "") -> dict[str, Any]:
@@ -167,7 +173,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     with MetadataServer(int(NODE_METADATA_HOST.partition(":")[2])) as server:
-        print("serving", flush=True)
         for line in sys.stdin:
-            server.preempt(float(line))
-            print("preempted", flush=True)
+            if line.startswith("preempt"):
+                server.preempt(float(line.split()[1]))
+            print(len(server.requests), flush=True)

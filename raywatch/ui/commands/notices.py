@@ -49,9 +49,7 @@ def command(cloud: str, address: str | None, notice_s: int | None, metadata_host
     except OSError as error:
         logger.warning("cannot take the watcher's lock, so runs may warn that there is no watcher: %s", error)
 
-    # Loaded now, because a machine that is shutting down has no time for it.
-    import ray  # noqa: F401
-
+    # Ray is slow to load: after the lock, which a sentinel may look for any moment, but well before any notice.
     from raywatch._ray import drain_own_node
 
     watcher = Watcher(sources, lambda deadline, reason: drain_own_node(address, deadline, reason))

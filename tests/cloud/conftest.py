@@ -1,0 +1,9 @@
+import pytest
+
+from testbed.metadata import MetadataServer
+
+
+@pytest.fixture
+def server():
+    with MetadataServer() as server:
+        yield server
