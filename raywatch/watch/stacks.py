@@ -114,8 +114,13 @@ def _find(frames: tuple[Frame, ...], file: str, function: str) -> int | None:
     return found[-1] if found else None
 
 
+def _find_py_spy() -> str | None:
+    # Ray is often started from an environment that was never activated, and so is not on PATH.
+    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+
+
 def _by_py_spy(pid: int, deadline: float) -> list[_Thread]:
-    py_spy = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+    py_spy = _find_py_spy()
     if py_spy is None:
         return []
     # Without pausing the process, py-spy can neither wake a stopped one nor leave a running one frozen.

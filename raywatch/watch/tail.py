@@ -22,7 +22,8 @@ class Tail:
         self._path = path
         self._free_behind = free_behind
         self._fd: int | None = None
-        self._rewind()
+        self._offset = self._freed = 0
+        self._mark = self._partial = b""
 
     def open(self) -> bool:
         """Only a regular file is opened: reading a pipe or a terminal would take the lines from their real reader."""

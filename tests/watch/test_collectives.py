@@ -1,0 +1,116 @@
+import pickle
+import sys
+import threading
+from types import SimpleNamespace
+
+from raywatch.diagnose.evidence import Collective
+from raywatch.watch.collectives import recent_collectives
+from testbed import wait_until
+from tests.watch.scripts import start_fixture  # noqa: F401
+
+RANK = """
+    import queue, torch, torch.distributed as dist
+    from dataclasses import asdict
+    from raywatch.diagnose.stacks import waits_in
+    from raywatch.watch.collectives import recent_collectives
+    from raywatch.watch.stacks import own_stacks
+
+    rank, orders, done = int(sys.argv[1]), queue.Queue(), threading.Event()
+    dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    tensor = torch.ones(3)
+    calls = {
+        "ddp": lambda: model(torch.ones(4)).sum().backward(),
+        "barrier": dist.barrier,
+        "broadcast": lambda: dist.broadcast(tensor, 1),
+        "send": lambda: dist.recv(tensor, 0) if rank else dist.send(tensor, 1),
+        "recv": lambda: dist.send(tensor, 0) if rank else dist.recv(tensor, 1),
+        "monitored_barrier": dist.monitored_barrier,
+        "all_reduce": lambda: dist.all_reduce(tensor),
+    }
+    def train():
+        while True:
+            calls[orders.get()](); done.set()
+    threading.Thread(target=train, name="TrainingThread(train)", daemon=True).start()
+    while True:
+        if order := input():
+            done.clear(); orders.put(order)
+        say((done.is_set(), [asdict(each) for each in recent_collectives()], waits_in(own_stacks()[0])))
+"""
+
+
+def ask(script, order=""):
+    script.tell(order)
+    done, entries, call = script.hear()
+    entries = [Collective(**entry) for entry in entries]
+    return SimpleNamespace(done=done, call=call, entries=entries, open=[each for each in entries if not each.finished])
+
+
+def test_a_blocked_gloo_call_shows_and_ranks_agree_on_sequences(start, tmp_path):
+    early, late = (start(RANK, rank, tmp_path / "store", env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in (0, 1))
+    recorded = {"ddp": "all_reduce", "barrier": "barrier", "broadcast": "broadcast", "all_reduce": "all_reduce"}
+    for order in ("ddp", "barrier", "broadcast", "send", "recv", "monitored_barrier", "all_reduce"):
+        ask(early, order)
+        if order != "ddp":
+            wait_until(lambda order=order: ask(early).call == order)
+        if order in recorded:
+            (waiting,) = wait_until(lambda: ask(early).open)
+            assert waiting.name == recorded[order]
+            assert waiting.sequence > ask(late).entries[-1].sequence
+        else:
+            assert ask(early).open == []
+        ask(late, order)
+        wait_until(lambda: all(answer.done and not answer.open for answer in (ask(early), ask(late))))
+
+    first, second = ([(each.group, each.sequence, each.name) for each in ask(rank).entries] for rank in (early, late))
+    assert first == second
+    assert ask(early).entries[-1].sizes == ((3,),)
+
+
+def entry(sequence, **changes):
+    return {
+        "process_group": ("0", "default_pg"),
+        "collective_seq_id": sequence,
+        "p2p_seq_id": 0,
+        "profiling_name": "nccl:all_reduce",
+        "input_sizes": [[2, 3]],
+        "time_created_ns": sequence * 10**9,
+        "state": "completed",
+        "retired": False,
+        "is_p2p": False,
+        **changes,
+    }
+
+
+def use_nccl_dump(monkeypatch, dump):
+    """NCCL's recorder is missing from builds of torch for the CPU."""
+    monkeypatch.setitem(sys.modules, "torch._C._distributed_c10d", SimpleNamespace(_dump_nccl_trace=dump))
+
+
+def test_the_limit_does_not_hide_the_oldest_unfinished_entry(monkeypatch):
+    send = entry(9, profiling_name="nccl:send 0->1", is_p2p=True, p2p_seq_id=1, state="scheduled")
+    entries = [entry(1), entry(2, state="started"), entry(3), entry(4), send]
+    use_nccl_dump(monkeypatch, lambda **_: pickle.dumps({"entries": entries}))
+    assert recent_collectives(limit=2, timeout_s=120) == (
+        Collective("0", 2, "all_reduce", ((2, 3),), 2.0, finished=False),
+        Collective("0", 4, "all_reduce", ((2, 3),), 4.0, finished=True),
+        Collective("0", 1, "send", ((2, 3),), 9.0, finished=False, point_to_point=True),
+    )
+
+
+def test_a_dump_that_hangs_costs_one_thread_and_one_that_fails_nothing(monkeypatch):
+    release, calls = threading.Event(), []
+    use_nccl_dump(monkeypatch, lambda **_: calls.append(1) or release.wait())
+    assert [recent_collectives(timeout_s=0.01) for _ in range(3)] == [()] * 3
+    assert wait_until(lambda: calls) == [1]
+    release.set()
+    wait_until(lambda: recent_collectives() == () and len(calls) > 1)
+    wait_until(lambda: not any("flight-recorder" in thread.name for thread in threading.enumerate()))
+
+
+def test_the_probes_import_neither_torch_nor_ray(start):
+    script = start("""
+        from raywatch.watch import collectives, gpu, nccl, output, processes, stacks
+        say((collectives.recent_collectives(), sorted({"torch", "ray"} & set(sys.modules))))
+    """)
+    assert script.hear() == ((), [])
