@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 from ray._private.state import GlobalState
-from ray._raylet import GcsClient, GcsClientOptions
+from ray._raylet import GcsClient, GcsClientOptions  # type: ignore[attr-defined]
 from ray.core.generated import autoscaler_pb2, common_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
 

@@ -37,6 +37,7 @@ class Host(ABC):
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")])),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` would still report that reports are turned off
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             **env,

@@ -220,3 +220,8 @@ def test_without_namespaces_ray_listens_on_loopback_only(monkeypatch):
         listening = {s.laddr.ip for s in psutil.net_connections() if s.pid in pids and s.status == psutil.CONN_LISTEN}
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
+
+
+def test_ray_has_nowhere_to_send_a_usage_report(local_ray):
+    code = "from ray._common.usage import usage_lib; print(repr(usage_lib._usage_stats_report_url()))"
+    assert local_ray.head.run(["python", "-c", code], check=True).stdout.strip() == "''"
