@@ -109,6 +109,7 @@ def _restore(history: History, snapshot: dict[str, Any]) -> None:
     """Add what is in no event: the charts and the last observation."""
     try:
         history.charts = Charts(snapshot["series"], snapshot["metrics"])
+        history.stepped = snapshot["stepped"]
         history.next_attempt = max(history.next_attempt, (snapshot["attempt"] or 0) + 1)
         if snapshot["updated"] >= history.updated:
             history.seen, history.updated = validate_observation(snapshot), snapshot["updated"]

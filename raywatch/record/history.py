@@ -23,6 +23,7 @@ class History:
         self.next_incident = 1
         self.state, self.detail = "starting", ""
         self.updated = 0.0
+        self.stepped: float | None = None
         self.seen = Observation(step=0, epoch=None, step_s=None, ranks=[], spares_ready=0)
         self.charts = Charts()
         self.ledger = Ledger()
@@ -60,6 +61,7 @@ class History:
             "state_s": max(now - since, 0.0),
             "started": now if self._started is None else self._started,
             "updated": now,
+            "stepped": self.stepped,
             "launches": self.launches,
             "attempt": self.attempts[-1]["attempt"] if self.attempts else None,
             "goodput": 1 - totals["lost_s"] / totals["wall_s"] if totals["wall_s"] else None,

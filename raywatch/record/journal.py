@@ -54,7 +54,7 @@ class Journal:
         self._warned: set[str] = set()
         self._writer = uuid.uuid4().hex
         self._lock = threading.Lock()
-        self._closing = threading.Event()
+        self._begun, self._closing = threading.Event(), threading.Event()
         self._close_by = 0.0
         self._unsaved: list[Event] = []
         self._repeats: dict[str, Event] = {}
@@ -114,6 +114,7 @@ class Journal:
                 if history.ended:
                     return
                 if seen["step"] > history.seen["step"]:
+                    history.stepped = now
                     self._start_clock(now)
                     if seen["step_s"]:
                         history.charts.step_s.add(now, seen["step"], seen["step_s"])
@@ -145,6 +146,7 @@ class Journal:
         with self._guard("storage", f"finish the journal in {self._store}"):
             self._close_by = time.monotonic() + timeout_s
             self._closing.set()
+            self._begun.set()
             try:
                 for thread in self._threads:
                     thread.join(max(self._close_by - time.monotonic(), 0.0))
@@ -191,6 +193,7 @@ class Journal:
         history.apply(event)
         self._unsaved.append(event)
         self._changes += 1
+        self._begun.set()
 
     def _hold_back(self, warning: Event) -> None:
         """Show a warning now, but store it with the others of this minute, so that a flood cannot fill storage."""
@@ -206,7 +209,10 @@ class Journal:
 
     def _start(self, topic: str, what: str, save: Callable[[bool], None]) -> threading.Thread:
         def keep_saving() -> None:
-            while not self._closing.wait(WRITE_GAP_S):
+            self._begun.wait()
+            gap_s = 0.1  # Just enough to gather the first events: commands should find a new run at once.
+            while not self._closing.wait(gap_s):
+                gap_s = WRITE_GAP_S
                 with self._guard(topic, what):
                     save(False)
             while True:

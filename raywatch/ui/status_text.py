@@ -80,6 +80,8 @@ def _facts(status: dict[str, Any]) -> Table:
     step = [f"{status['step']:,}"]
     step += [f"epoch {status['epoch']}"] if status["epoch"] is not None else []
     step += [f"{status['step_s']:.3g} s a step"] if status["step_s"] else []
+    if status["stepped"] and status["state"] not in ENDED and status["updated"] - status["stepped"] > 60:
+        step.append(f"none for {duration(status['updated'] - status['stepped'])}")
     rows = {"step": ", ".join(step), "goodput": _goodput(status)}
     if totals["incidents"]:
         rows["goodput"] += (

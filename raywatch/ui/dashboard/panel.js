@@ -29,6 +29,11 @@ let chosenMetric = null;
 const chosenId = () => (runs.find((run) => `#${run.id}` === location.hash) ?? runs[0])?.id;
 const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
 
+function stalledFor(run) {
+  const seconds = run.stepped === null ? 0 : run.updated - Math.max(run.stepped, run.state_since);
+  return seconds > Math.max(60, 10 * run.step_s) ? seconds : 0;
+}
+
 function health(run, ranks) {
   const last = run.incidents.at(-1);
   if (run.state !== "running") {
@@ -42,6 +47,7 @@ function health(run, ranks) {
   if (ranks.length < 2) now = ranks.length ? "Its one rank is healthy." : "";
   if (troubled.length > 1) now = `${sentence(rankList(troubled.map((rank) => rank.rank)))} need a look.`;
   if (troubled.length === 1) now = `Rank ${troubled[0].rank} needs a look (${troubled[0].trouble}).`;
+  if (stalledFor(run)) now = `No step for ${duration(stalledFor(run), 0)}. ${troubled.length ? now : "Every rank answers."}`;
   const before = last
     ? `The last incident (${causeName(last.cause)}) was ${duration(run.updated - last.time, 0)} ago.`
     : "There has been no incident.";
@@ -50,7 +56,8 @@ function health(run, ranks) {
 
 function drawVerdict(run, ranks) {
   const [label, usualTone] = STATES[run.state] ?? [run.state, "idle"];
-  const tone = run.state === "running" && ranks.some((rank) => rank.tone === "bad") ? "warn" : usualTone;
+  const worrying = stalledFor(run) || ranks.some((rank) => rank.tone === "bad");
+  const tone = run.state === "running" && worrying ? "warn" : usualTone;
   const lasted = ENDED.includes(run.state) ? `${duration(run.state_s, 0)} ago` : `for ${duration(run.state_s, 0)}`;
   const text = health(run, ranks);
   document.title = `${run.name}: ${label} · raywatch`;

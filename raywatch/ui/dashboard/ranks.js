@@ -20,10 +20,13 @@ export function judgeRanks(run) {
     if (ENDED.includes(run.state)) return ["idle"];
     if (gpu?.fault) return ["bad", gpu.fault];
     if (age > LATE_HEARTBEAT_S) return ["bad", `silent for ${duration(age)}`];
+    if (phase === "dead") return ["bad", "its process has died"];
     if (phase === "failed") return ["bad", "its function raised"];
     if (phase === "paused") return ["warn", "paused in a debugger"];
     if (step !== null && usual - step > slack) return ["warn", `${counted(usual - step, "step")} behind`];
-    if (gpu?.throttling?.length) return ["warn", `throttled: ${gpu.throttling.join(", ")}`];
+    // A card at its power cap is a card in full use.
+    const throttling = (gpu?.throttling ?? []).filter((reason) => !reason.includes("power cap"));
+    if (throttling.length) return ["warn", `throttled: ${throttling.join(", ")}`];
     return [["step", "report"].includes(phase) ? "good" : "busy"];
   };
   return run.ranks.map((rank) => {
