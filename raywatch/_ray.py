@@ -8,6 +8,8 @@ from ray.core.generated import autoscaler_pb2
 
 SUPPORTED_VERSION = "2.61"
 NODE_ID_LABEL = "ray.io/node-id"
+NAMESPACE = "raywatch"
+"""Where the controllers of live runs are found by name."""
 
 
 def check_version(version: str = ray.__version__) -> None:
@@ -55,3 +57,13 @@ def drain_own_node(address: str | None, deadline_s: float, message: str) -> None
     for accepted, refusal in replies:
         if not accepted:
             raise RuntimeError(f"Ray refused to drain this node: {refusal}")
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """What is not reserved on each live node."""
+    return state.available_resources_per_node()
+
+
+def actor_is_dead(actor_id: str) -> bool:
+    """Asks the head, since holding the actor's handle would import its class."""
+    return state.state.actor_table(actor_id).get("State") == "DEAD"

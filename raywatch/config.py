@@ -38,13 +38,16 @@ class WatchConfig:
     hold_timeout_s: float = 900.0
     """How long `on_hang="hold"` keeps hung processes for `raywatch stacks` and `raywatch debug`."""
 
+    alert_after_s: float = 900.0
+    """Time without progress, for whatever reason, after which `on_incident` hears that a person is needed."""
+
     post_mortem: bool = False
     """Pause a rank that raises, so that `raywatch debug` can inspect the exception."""
 
     def __post_init__(self) -> None:
         if isinstance(self.spares, bool) or not isinstance(self.spares, int) or self.spares < 0:
             raise ValueError(f"WatchConfig.spares must be a whole number, 0 or more, not {self.spares!r}")
-        for name in ("hang_timeout_s", "startup_timeout_s", "checkpoint_every_s", "hold_timeout_s"):
+        for name in ("hang_timeout_s", "startup_timeout_s", "checkpoint_every_s", "hold_timeout_s", "alert_after_s"):
             _check_seconds(name, getattr(self, name))
         for name in ("heartbeat_timeout_s", "capacity_timeout_s"):
             if getattr(self, name) is not None:

@@ -1,0 +1,284 @@
+"""Ray Train's controller. It keeps its states, callbacks and reports; the supervisor decides when attempts begin and end."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.train import Checkpoint, ControllerError, PreemptionInfo, Result, TrainingFailedError
+from ray.train.v2._internal.callbacks.preemption_callback import PreemptionCallback
+from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.controller import state as states
+from ray.train.v2._internal.execution.controller.controller import TrainControllerLoopIterationResult
+from ray.train.v2._internal.execution.worker_group import WorkerGroupContext, WorkerGroupPollStatus
+from ray.train.v2.api.exceptions import HealthCheckError
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_chain, wait_none, wait_random_exponential
+
+from raywatch.config import WatchConfig
+from raywatch.control import callbacks as ray_callbacks
+from raywatch.control.barriers import start_barriers
+from raywatch.control.checkpoints import ReportedCheckpoints
+from raywatch.control.commands import Commands
+from raywatch.control.errors import exceptions_by_rank, note_error, training_error
+from raywatch.control.group import SeatedGroup
+from raywatch.control.policies import SeatScaling, VerdictPolicy
+from raywatch.control.run import WatchedRun
+from raywatch.control.worker import Cue, Pause
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.record.words import duration
+from raywatch.recover.supervisor import NoCapacity
+from raywatch.recover.timing import Bell, in_thread, reply, spawn
+
+_POLL_ANSWER_S, _LAST_POLL_S, _BETWEEN_POLLS_S = 0.25, 0.05, 0.01
+
+
+class _StartFailed(Exception):
+    """The start is to be tried again."""
+
+
+class WatchedController(Commands, TrainController):
+    def __init__(self, config: WatchConfig, actor_name: str, nccl_settings: dict[str, str], **arguments: Any) -> None:
+        context = arguments["train_run_context"]
+        self._run = run = WatchedRun(context, config, actor_name, nccl_settings)
+        self._function = arguments["train_fn_ref"].get()
+        self._checkpoints = ReportedCheckpoints(context.run_config.storage_context, run.news)
+        self._checkpoints.mend_index()
+        self._reports = ray_callbacks.Reports(self._next_tag, self._hear_report)
+        self._bell = Bell()
+        self._closing: asyncio.Task | None = None
+        self._barriers = start_barriers()
+        self._unreadable = self._had_finished = False
+        self._tracked_checkpoint: str | None = None
+        arguments.update(
+            scaling_policy=SeatScaling(context.scaling_config, config.spares),
+            failure_policy=VerdictPolicy(context.run_config.failure_config),
+            callbacks=ray_callbacks.adapt(arguments["callbacks"], self._reports, lambda: run.keeper.tracked),
+        )
+        super().__init__(**arguments)
+        for_groups = self._worker_group_callbacks_to_propagate
+        for_groups[:] = [callback for callback in for_groups if not isinstance(callback, PreemptionCallback)]
+
+    async def tell(self, attempt: int, rank: int, message: Any) -> None:
+        """From a worker. None means that it has something to be polled for."""
+        current = self._run.supervisor.attempt
+        if current is None or current.number != attempt:
+            return
+        if message is None:
+            self._bell.ring()
+        elif isinstance(message, Pause):
+            command = f"raywatch debug {self._run_config.name} --rank {rank}"
+            left = duration(message.seconds_left)
+            self._run.news.say(logging.WARNING, f"rank {rank} is paused at {message.where} for up to {left}: {command}")
+        else:
+            self._run.keeper.receive(rank, message)
+
+    async def abort(self) -> None:
+        if not self.get_state().is_terminal():
+            await self._close("stopped", "the driver stopped it")
+            await super().abort()
+
+    async def run(self) -> None:
+        await super().run()
+        await self._close("failed", str(self.get_training_failed_error()))
+
+    async def _step(self) -> TrainControllerLoopIterationResult:
+        state = self.get_state()
+        if self._closing and not isinstance(state, states.ShuttingDownState):
+            await asyncio.Event().wait()  # `abort` is ending the run.
+        if isinstance(state, states.SchedulingState):
+            return await self._schedule(state)
+        if isinstance(state, states.InitializingState | states.RestartingState | states.ReschedulingState):
+            if self._worker_group:  # Ray Train's own health checks asked for the restart.
+                summary = str(state.training_failed_error).splitlines()[-1]
+                await self._recover(self._worker_group, Verdict(Cause.UNKNOWN, Remedy.MOVE, (), summary))
+            await self._wait_for_seats()
+        return await super()._step()
+
+    async def _wait_for_seats(self) -> None:
+        run, scaling = self._run, self._train_run_context.scaling_config
+        if not run.started:
+            resources = scaling._resources_per_worker_not_none
+            SeatedGroup._check_cluster_resources_and_raise_if_insufficient(resources, scaling.min_workers)
+            selector = None
+            for callback in self._controller_callbacks:
+                asked = callback.on_controller_start_worker_group(
+                    scaling_config=scaling, num_workers=scaling.max_workers
+                )
+                selector = asked or selector
+            loop = asyncio.get_running_loop()
+            await run.start(selector, lambda info: loop.call_soon_threadsafe(self._heed_notice, info))
+        waiting = spawn(run.call(run.supervisor.wait_for_seats()))
+        while not (await asyncio.wait([waiting], timeout=self._health_check_interval_s))[0]:
+            self._scaling_policy.keep_asking()
+        try:
+            self._scaling_policy.seats = waiting.result()
+        except NoCapacity as error:
+            raise self._judged(ControllerError(RuntimeError(str(error))), retry=False) from None
+
+    async def _schedule(self, state: states.SchedulingState) -> TrainControllerLoopIterationResult:
+        if failure := self._run_controller_hook("before_controller_execute_resize_decision", state.scaling_decision):
+            return failure
+        backoff = wait_chain(wait_none(), wait_random_exponential(multiplier=0.25, max=10))
+        try:
+            async for start in AsyncRetrying(retry=retry_if_exception_type(_StartFailed), wait=backoff):
+                with start:
+                    if start.retry_state.attempt_number > 1:
+                        await self._wait_for_seats()
+                    await self._start_attempt()
+        except HealthCheckError as error:
+            return self._execute_health_decision(error.decision)
+        return TrainControllerLoopIterationResult(self._get_run_attempt_id(), state, states.RunningState())
+
+    async def _start_attempt(self) -> None:
+        run, scaling = self._run, self._train_run_context.scaling_config
+        attempt = await run.call(run.supervisor.begin_attempt())
+        context = WorkerGroupContext(
+            self._get_run_attempt_id(),
+            self._train_fn_ref,
+            len(attempt.workers),
+            scaling._resources_per_worker_not_none,
+            scaling.placement_strategy,
+        )
+        callbacks = self._worker_group_callbacks_to_propagate
+        group = SeatedGroup(self._train_run_context, context, callbacks, attempt, self._barriers)
+        starting, judged = spawn(self._start_group(group)), asyncio.wrap_future(attempt.verdict)
+        await asyncio.wait([starting, judged], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done() and not starting.exception():
+            self._worker_group = group
+            judged.add_done_callback(lambda _: self._bell.ring())
+            return
+        if not starting.done():
+            starting.cancel()
+        elif isinstance(error := starting.exception(), HealthCheckError):
+            await self._recover(group, Verdict(Cause.UNKNOWN, Remedy.MOVE, (), error.decision.reason))
+            raise error
+        elif error is not None:
+            run.post(note_error, attempt, None, error)
+        failure, retry = await self._recover(group, await judged)
+        raise _StartFailed if retry else self._judged(failure, retry=False)
+
+    async def _start_group(self, group: SeatedGroup) -> None:
+        run, attempt = self._run, group.attempt
+        progressed = not run.supervisor.start_is_suspect
+        resuming = spawn(
+            in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders, progressed)
+        )
+        unreadable, self._unreadable = self._unreadable, False
+        checkpoint_step = await in_thread(self._checkpoints.pass_over_damaged, self._checkpoint_manager, unreadable)
+        run.supervisor.saves.available = self._checkpoint_manager.latest_checkpoint_result is not None
+        await run.call(run.supervisor.gather(attempt, group.rank_workers, note_error))
+        cue = Cue(attempt.number, self._function, attempt.holders, await resuming, checkpoint_step)
+        await in_thread(group.start, cue)
+        start_step = run.keeper.start_step if run.keeper.tracked else checkpoint_step
+        await run.call(run.supervisor.launched(attempt, start_step))
+
+    async def _poll_workers(self) -> WorkerGroupPollStatus:
+        group = self._worker_group
+        await self._bell.wait(_BETWEEN_POLLS_S if group.more_soon else self._health_check_interval_s)
+        if self._closing:
+            await asyncio.Event().wait()
+        if not group.attempt.verdict.done():
+            status = await self._poll(group, _POLL_ANSWER_S)
+            if status.finished or not group.attempt.verdict.done():
+                self._had_finished = group.had_finished
+                return status
+        # Reports that were made before the fault still count.
+        await self._poll(group, _LAST_POLL_S)
+        while group.more_soon and group.attempt.verdict.result().remedy is Remedy.END:
+            await self._poll(group, _POLL_ANSWER_S)
+        raise self._judged(*await self._recover(group, group.attempt.verdict.result()))
+
+    async def _poll(self, group: SeatedGroup, wait_s: float) -> WorkerGroupPollStatus:
+        if polls := [spawn(reply(reference)) for reference in group.send_polls()]:
+            for late in (await asyncio.wait(polls, timeout=wait_s))[1]:
+                late.add_done_callback(lambda _: self._bell.ring())
+        status = group.poll_status(timeout=0)
+        for rank, error in group.errors.items():
+            self._run.post(note_error, group.attempt, rank, error)
+        return status
+
+    async def _recover(self, group: SeatedGroup, verdict: Verdict) -> tuple[TrainingFailedError, bool]:
+        """End the attempt. Returns the error that stands for the verdict, and whether there will be another."""
+        run, attempt = self._run, group.attempt
+        started = self._worker_group is group
+        for node_id in self._health_manager.evicted_nodes if self._health_manager else ():
+            run.post(run.supervisor.retire, node_id)
+        verdict, reason = await run.call(run.supervisor.recover(verdict))
+        self._barriers.end.remote(attempt.number)
+        asked = any(worker.vitals.position.asked_for_checkpoint for worker in attempt.workers)
+        self._unreadable = verdict.cause is Cause.STORAGE and asked and attempt.under_way_at is None
+        exceptions = exceptions_by_rank(verdict, group.errors)
+        if started:
+            self._worker_group = None
+            if verdict.remedy is not Remedy.MOVE:
+                group.tell_callbacks(exceptions)
+            group.shutdown(polite=False)
+        return training_error(attempt, verdict, exceptions, reason, started), reason is None
+
+    def _judged(self, error: TrainingFailedError, retry: bool) -> TrainingFailedError:
+        self._failure_policy.expect(error, retry)
+        return error
+
+    def _heed_notice(self, info: PreemptionInfo) -> None:
+        with contextlib.suppress(ValueError):  # The attempt has ended in the meantime.
+            self._relax_collectives_during_preemption(info)
+
+    def _next_tag(self) -> Any:
+        tags = self._worker_group.tags
+        return tags.popleft() if tags else None
+
+    def _hear_report(self, step: int, report: Any) -> None:
+        self._run.news.journal.report(step, report.metrics)
+        self._worker_group.attempt.note_report()
+        if report.checkpoint:
+            self._checkpoints.record(self._checkpoint_manager, report.checkpoint, step)
+            self._run.post(self._run.supervisor.saves.note_checkpoint)
+
+    async def _shutdown(self) -> TrainControllerLoopIterationResult:
+        run = self._run
+        succeeded = isinstance(self.get_state().next_state, states.FinishedState)
+        if run.started and succeeded:
+            await run.call(run.supervisor.stand_down())
+        elif run.started:
+            await run.call(run.supervisor.finish_attempt(rescue=True))
+            if group := self._worker_group:
+                self._worker_group = None
+                group.shutdown(polite=False)
+        outcome = await super()._shutdown()
+        if succeeded and self._had_finished:
+            self._reports.last_metrics, self._return_value = run.keeper.finished_result() or (None, None)
+        elif succeeded:
+            await in_thread(run.keeper.finish, self._reports.last_metrics, self._return_value)
+        error = getattr(outcome.next_state, "training_failed_error", None)
+        await self._close("failed" if error else "finished", str(error or ""))
+        return outcome
+
+    async def _close(self, state: str, message: str) -> None:
+        self._closing = self._closing or spawn(self._close_once(state, message))
+        await asyncio.shield(self._closing)
+
+    async def _close_once(self, state: str, message: str) -> None:
+        run = self._run
+        if run.started:
+            await run.call(run.supervisor.finish_attempt(rescue=state != "finished"))
+        with contextlib.suppress(Exception):
+            if run.keeper.tracked:
+                self._tracked_checkpoint = await in_thread(run.keeper.newest_checkpoint)
+        await in_thread(self._checkpoints.flush)
+        if run.started:
+            await run.call(run.supervisor.close(state, message))
+        else:
+            run.news.journal.emit("run_ended", state=state, message=message)
+        ray.kill(self._barriers)
+        await in_thread(run.news.journal.close, 15.0)
+
+    def _build_result(self) -> Result:
+        result = super()._build_result()
+        checkpoint = result.checkpoint
+        if checkpoint is None and self._tracked_checkpoint:
+            checkpoint = Checkpoint(self._tracked_checkpoint, self._run.storage.filesystem)
+        metrics = self._reports.last_metrics if result.metrics is None else result.metrics
+        return replace(result, checkpoint=checkpoint, metrics=metrics)

@@ -1,0 +1,106 @@
+"""The driver's side of a run: starts the controller, and passes on what it has to say."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.train import ControllerError
+from ray.train.v2._internal.constants import RAY_WARN_BLOCKING_GET_INSIDE_ASYNC_ENV_VAR, get_env_vars_to_propagate
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from raywatch._ray import NAMESPACE, NODE_ID_LABEL
+from raywatch.config import WatchConfig
+from raywatch.control.controller import WatchedController
+from raywatch.control.run import SecondWriter
+from raywatch.record.incident import Incident
+from raywatch.watch.nccl import settings_to_copy
+
+logger = logging.getLogger("raywatch")
+
+_NAME_FREED_WITHIN_S, _HOOK_TIMEOUT_S = 10.0, 30.0
+# They say where this user's list of runs is, and the controller must use the driver's.
+_REGISTRY_VARIABLES = ("RAYWATCH_HOME",)
+
+
+def start_controller(config: WatchConfig, arguments: dict[str, Any]) -> Any:
+    run_config = arguments["train_run_context"].run_config
+    context = ray.get_runtime_context()
+    # The name is the lock against a second writer in this cluster; the journal guards against other clusters.
+    place = hashlib.sha256(run_config.storage_context.experiment_fs_path.encode()).hexdigest()[:8]
+    name = f"{run_config.name}@{place}"
+    in_job = context.runtime_env.env_vars()
+    nccl_settings = {key: value for key, value in settings_to_copy(os.environ).items() if key not in in_job}
+    variables = {key: os.environ[key] for key in _REGISTRY_VARIABLES if key in os.environ}
+    actor_class = ray.remote(
+        num_cpus=0,
+        name=name,
+        namespace=NAMESPACE,
+        label_selector={NODE_ID_LABEL: context.get_node_id()},
+        runtime_env={
+            "env_vars": {RAY_WARN_BLOCKING_GET_INSIDE_ASYNC_ENV_VAR: "0", **variables, **get_env_vars_to_propagate()}
+        },
+    )(WatchedController)
+    taken = retry_if_exception_type(ray.exceptions.ActorAlreadyExistsError)
+    patiently = Retrying(retry=taken, stop=stop_after_delay(_NAME_FREED_WITHIN_S), wait=wait_fixed(0.25), reraise=True)
+    try:
+        return patiently(actor_class.remote, replace(config, on_incident=None), name, nccl_settings, **arguments)
+    except ray.exceptions.ActorAlreadyExistsError:
+        raise ControllerError(SecondWriter(run_config.name, "on this Ray cluster")) from None
+
+
+@contextlib.contextmanager
+def relay_news(controller: Any, on_incident: Callable[[Incident], object] | None) -> Iterator[None]:
+    """Prints the run's messages, and calls `on_incident` in a thread where it can hold nothing up."""
+    _show_messages()
+    over, incidents = threading.Event(), queue.SimpleQueue[Incident | None]()
+
+    def relay() -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            while True:
+                last = over.is_set()
+                for item in ray.get(controller.news.remote(0 if last else 5)):
+                    if isinstance(item, Incident):
+                        logger.log(logging.ERROR if item.needs_person else logging.WARNING, "%s", item)
+                        incidents.put(item)
+                    elif item is not None:
+                        logger.log(item.level, "%s", item.text)
+                if last:
+                    return
+
+    def call_hook() -> None:
+        failed = False
+        while incident := incidents.get():
+            try:
+                if on_incident is not None:
+                    on_incident(incident)
+            except Exception:
+                logger.log(logging.DEBUG if failed else logging.WARNING, "raywatch: on_incident failed", exc_info=True)
+                failed = True
+
+    relaying, calling = (threading.Thread(target=job, name="raywatch-news", daemon=True) for job in (relay, call_hook))
+    relaying.start()
+    calling.start()
+    try:
+        yield
+    finally:
+        over.set()
+        controller.wake_news.remote()
+        relaying.join(_HOOK_TIMEOUT_S)
+        incidents.put(None)
+        calling.join(_HOOK_TIMEOUT_S)
+
+
+def _show_messages() -> None:
+    """Python would hide the notes unless the user has set up logging."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler(sys.stderr))

@@ -1,0 +1,79 @@
+"""Reads Ray's errors for the supervisor, and turns its verdicts into the errors that `TorchTrainer` would raise."""
+
+import time
+
+from ray.exceptions import (
+    ActorDiedError,
+    ActorUnavailableError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+    RuntimeEnvSetupError,
+)
+from ray.train import ControllerError, PreemptionError, PreemptionInfo, TrainingFailedError, WorkerGroupError
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError
+
+from raywatch.control.shipping import ShippedError, describe
+from raywatch.diagnose.advice import ADVICE
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.stacks import format_ranks
+from raywatch.diagnose.verdict import Verdict
+from raywatch.record.events import clip
+from raywatch.recover.attempt import Attempt, Raised
+
+
+def note_error(attempt: Attempt, rank: int | None, error: ShippedError | BaseException) -> None:
+    """`rank` is None for an error of the start as a whole."""
+    if isinstance(error, ShippedError):
+        return attempt.note_failure(rank, error.raised)
+    if isinstance(error, WorkerHealthCheckFailedError):
+        error = error.health_check_failure
+    if rank is not None and isinstance(error, ActorDiedError | OutOfMemoryError) and not _failed_to_load(error):
+        return attempt.note_death(rank, f"{type(error).__name__}: {error}")
+    attempt.note_failure(rank, _read(error))
+
+
+def _read(error: BaseException) -> Raised:
+    if isinstance(error, RuntimeEnvSetupError) or _failed_to_load(error):
+        last = str(error).strip().splitlines()[-1]
+        return Raised(clip(str(error), 30_000), clip(f"{type(error).__name__}: {last}", 300), Cause.ENVIRONMENT)
+    if isinstance(error, ActorUnavailableError):
+        return describe(error, Cause.NETWORK)
+    if isinstance(error, RayActorError):
+        return describe(error, Cause.PEER_LOST)
+    if isinstance(error, WorkerHealthCheckTimeoutError):
+        return describe(error, Cause.HANG)
+    if isinstance(error, RayTaskError):
+        return Raised(clip(error.traceback_str, 30_000), describe(error.cause).headline)
+    return describe(error)
+
+
+def _failed_to_load(error: BaseException) -> bool:
+    return isinstance(error, RayActorError) and error.actor_init_failed
+
+
+def exceptions_by_rank(verdict: Verdict, errors: dict[int, ShippedError | Exception]) -> dict[int, Exception]:
+    """The blamed ranks' first. One that raised nothing gets the verdict as its error."""
+    exceptions = {rank: errors.get(rank, RuntimeError(verdict.summary)) for rank in (*verdict.ranks, *errors)}
+    return {rank: e.unpack() if isinstance(e, ShippedError) else e for rank, e in exceptions.items()}  # type: ignore[misc]
+
+
+def training_error(
+    attempt: Attempt, verdict: Verdict, exceptions: dict[int, Exception], reason: str | None, started: bool
+) -> TrainingFailedError:
+    """The first cause on top, and the other ranks' errors folded away."""
+    if verdict.cause is Cause.PREEMPTION:
+        nodes: dict[str, list[int]] = {}
+        for rank in verdict.ranks:
+            nodes.setdefault(attempt.seats[rank].node.id, []).append(rank)
+        return PreemptionError(PreemptionInfo(int(time.time() * 1000), nodes))
+    first = attempt.failure(verdict.ranks[0] if verdict.ranks else None)
+    parts = [verdict.summary, first.text.rstrip() if first else "\n".join(verdict.evidence)]
+    if others := [rank for rank in exceptions if rank not in verdict.ranks]:
+        parts.append(f"The errors that followed on {format_ranks(others)} are in `worker_failures`.")
+    parts += [
+        f"raywatch gave up ({verdict.cause}): {reason}." if reason else "",
+        verdict.advice or ADVICE[verdict.cause],
+    ]
+    message = "\n".join(filter(None, parts))
+    return WorkerGroupError(message, exceptions) if started else ControllerError(RuntimeError(message))

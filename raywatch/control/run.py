@@ -1,0 +1,128 @@
+"""Sets up raywatch's side of a run from Ray Train's configuration, and bridges the two event loops."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import ray
+from ray.train import PreemptionInfo
+
+from raywatch.config import WatchConfig
+from raywatch.control.launcher import Launcher
+from raywatch.control.worker import Settings
+from raywatch.diagnose.retries import Allowance
+from raywatch.record.reader import other_writer
+from raywatch.recover.attempt import Attempt
+from raywatch.recover.news import News
+from raywatch.recover.planner import Notice
+from raywatch.recover.seats import Demand
+from raywatch.recover.supervisor import Plan, Supervisor
+from raywatch.state.keeper import Keeper
+from raywatch.state.link import Storage
+from raywatch.state.reach import leave_marker
+
+T = TypeVar("T")
+
+_TRACKED_CHECKPOINTS = 3
+_LONGEST_PAUSE_S = 1500.0
+
+
+class SecondWriter(RuntimeError):
+    def __init__(self, name: str, writer: str) -> None:
+        super().__init__(f"The run {name!r} is still running ({writer}). Stop it first, or choose another name.")
+
+    def __reduce__(self) -> tuple:
+        return RuntimeError, self.args
+
+
+class WatchedRun:
+    def __init__(self, context: Any, config: WatchConfig, actor_name: str, nccl_settings: dict[str, str]) -> None:
+        self._context, self._config, self._nccl_settings = context, config, nccl_settings
+        run_config, scaling = context.run_config, context.scaling_config
+        filesystem, path = run_config.storage_context.storage_filesystem, run_config.storage_context.experiment_fs_path
+        if writer := other_writer(filesystem, path):
+            raise SecondWriter(run_config.name, writer)
+        self.news = News(filesystem, path, run_config.name)
+        self.news.journal.emit(
+            "run_started",
+            min_workers=scaling.min_workers,
+            max_workers=scaling.max_workers,
+            spares=config.spares,
+            ray_address=ray.get_runtime_context().gcs_address,
+            controller=actor_name,
+        )
+        keep = run_config.checkpoint_config.num_to_keep or _TRACKED_CHECKPOINTS
+        self.storage = Storage(filesystem, path, keep, config.checkpoint_every_s)
+        self.keeper = Keeper(self.storage, context.train_loop_config, self.news.emit)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="raywatch-supervisor", daemon=True).start()
+        self.supervisor: Supervisor
+
+    async def start(self, selector: dict[str, str] | None, on_notice: Callable[[PreemptionInfo], None]) -> None:
+        """`selector` comes from a callback, and replaces those of the `ScalingConfig`."""
+        context, config = self._context, self._config
+        scaling, failures = context.scaling_config, context.run_config.failure_config
+        resources = scaling._resources_per_worker_not_none
+        selectors = None if selector else scaling._label_selector_per_worker(scaling.max_workers)
+        demand = Demand(
+            resources,
+            scaling.placement_strategy,
+            least=max(scaling.min_workers, 1),
+            selectors=tuple(
+                tuple(sorted(each.items())) for each in selectors or [selector or {}] * scaling.max_workers
+            ),
+            spares=config.spares,
+        )
+        allowance = Allowance(
+            failures.max_failures, failures.max_preemption_failures, failures.controller_failure_limit
+        )
+        plan = Plan(
+            context.run_id,
+            context.run_config.name,
+            config,
+            demand,
+            allowance,
+            scaling.elastic_resize_monitor_interval_s,
+            failures.preemption_grace_s,
+        )
+        # A pause must end before the peers' collective times out.
+        pause_limit_s = min(0.8 * context.backend_config.timeout_s, _LONGEST_PAUSE_S)
+        marker = self._leave_marker()
+        settings = Settings(
+            context.run_id, resources.get("CPU", 0), self.storage, marker, pause_limit_s, config.post_mortem
+        )
+        runtime_env = dict(context.run_config.worker_runtime_env)
+        runtime_env["env_vars"] = {**self._nccl_settings, **runtime_env.get("env_vars", {})}
+
+        def pass_on(attempt: Attempt, notice: Notice) -> None:
+            deadline_ms = int(min(deadline for deadline, _ in notice.values()) * 1000)
+            info = PreemptionInfo(deadline_ms, {node: ranks for node, (_, ranks) in notice.items()})
+            for worker in attempt.workers:
+                worker.actor.mark_preempt.remote(info)
+            on_notice(info)
+
+        async def create() -> Supervisor:
+            return Supervisor(plan, Launcher(settings, resources, runtime_env), self.news, self.keeper, pass_on)
+
+        self.supervisor = await self.call(create())
+
+    @property
+    def started(self) -> bool:
+        return hasattr(self, "supervisor")
+
+    async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run in the supervisor's loop, and wait in Ray Train's."""
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
+
+    def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Run in the supervisor's loop, and have it look at the run again."""
+        self._loop.call_soon_threadsafe(function, *arguments)
+        self._loop.call_soon_threadsafe(self.supervisor.bell.ring)
+
+    def _leave_marker(self) -> str | None:
+        try:
+            return leave_marker(self.storage.filesystem, self.storage.path)
+        except OSError as error:
+            self.news.warn("marker", f"the nodes' access to {self.storage.path} cannot be checked ({error})")
+            return None

@@ -1,0 +1,151 @@
+"""Verdicts on things that broke: nodes, GPUs, processes and exceptions, in that order of rank."""
+
+import signal
+
+from raywatch.diagnose.advice import ADVICE
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.deadlines import Limits
+from raywatch.diagnose.explain import explain
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, name, numbers
+from raywatch.diagnose.stacks import format_ranks
+from raywatch.diagnose.verdict import Remedy, Verdict
+
+_SYMPTOMS = {Cause.PEER_LOST, Cause.COLLECTIVE_TIMEOUT, Cause.NETWORK}
+_REMEDIES = {
+    Cause.USER_ERROR: Remedy.END,
+    Cause.GPU_OOM: Remedy.END,
+    Cause.ENVIRONMENT: Remedy.END,
+    Cause.COLLECTIVE_MISMATCH: Remedy.END,
+    Cause.GPU_HARDWARE: Remedy.RETIRE,
+}
+_TOLD_BY_OUTPUT = {*_SYMPTOMS, *_REMEDIES, Cause.SHARED_MEMORY, Cause.HOST_OOM} - {Cause.USER_ERROR, Cause.ENVIRONMENT}
+
+
+def judge_faults(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    return (
+        judge_silence(snapshot, limits)
+        or judge_gpus(snapshot)
+        or judge_exits(snapshot, limits)
+        or judge_failures(snapshot, limits)
+    )
+
+
+def is_lost(node: NodeView, silence_s: float) -> bool:
+    return node.gone is not None or node.unanswered_s >= silence_s
+
+
+def judge_silence(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    """A silent node is lost only when nothing else shows it to be alive."""
+    # Peers finish the step they are in, so the stall may be a little shorter than the silence.
+    advancing = snapshot.stalled_s < limits.silence_s / 2
+    lost = [
+        rank
+        for rank in snapshot.ranks
+        if is_lost(rank.node, limits.silence_s) and (rank.node.gone is not None or not advancing)
+    ]
+    if not lost:
+        return None
+    nodes = list({rank.node.id: rank.node for rank in lost}.values())
+    reasons = [node.gone or f"{node.address} has not answered for {node.unanswered_s:.0f} s" for node in nodes]
+    cause, what = (Cause.PREEMPTION, "preempted") if nodes[0].draining else (Cause.NODE_LOST, "lost")
+    summary = f"{name(lost)} {_was(lost)} {what} {_when(snapshot)}: {reasons[0]}"
+    return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons))
+
+
+def judge_gpus(snapshot: Snapshot) -> Verdict | None:
+    faults = [(rank, f"GPU {gpu.index}: {gpu.fault}") for rank in snapshot.ranks for gpu in rank.gpus if gpu.fault]
+    if not faults:
+        return None
+    ranks = list({rank.rank: rank for rank, _ in faults}.values())
+    summary = f"{name(ranks)} had a hardware fault {_when(snapshot)} on {faults[0][1]}"
+    return Verdict(Cause.GPU_HARDWARE, Remedy.RETIRE, numbers(ranks), summary, tuple(text for _, text in faults))
+
+
+def judge_exits(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    deaths = [(rank, *_read_death(rank)) for rank in snapshot.ranks if rank.exit is not None]
+    if not deaths:
+        return None
+    first, cause, how, evidence = min(deaths, key=lambda death: death[1] in _SYMPTOMS)
+    if cause in _SYMPTOMS and any(rank.node.silent_s > limits.silence_s / 2 for rank in snapshot.ranks):
+        # NCCL aborts a survivor when its peer goes. The silence may yet turn out to be the cause.
+        if snapshot.stalled_s < 2 * limits.silence_s:
+            return None
+    ranks = [rank for rank, other, _, _ in deaths if other is cause]
+    remedy = Remedy.RESTART if first.gpu_error else _REMEDIES.get(cause, Remedy.RESTART)
+    return Verdict(cause, remedy, numbers(ranks), f"{name(ranks)} died {_when(snapshot)}: {how}", evidence)
+
+
+def _read_death(rank: RankView) -> tuple[Cause, str, tuple[str, ...]]:
+    assert rank.exit is not None
+    output = rank.exit.last_output
+    if rank.exit.oom_killed:
+        return Cause.HOST_OOM, "the kernel killed it, as the node was out of memory", output
+    if "low on memory" in rank.ray_says or "OutOfMemoryError" in rank.ray_says:
+        return Cause.HOST_OOM, "Ray killed it, as the node was low on memory", (rank.ray_says[:500], *output)
+    if rank.exit.signal is not None:
+        how = f"killed by {_signal_name(rank.exit.signal)}"
+    elif rank.exit.code is not None:
+        how = f"it exited with code {rank.exit.code}"
+    else:
+        how = "its process ended, and the kernel did not say how"
+    if rank.node.draining:
+        return Cause.PREEMPTION, f"{how} while its node was being preempted", (how, *output)
+    if contained := rank.gpu_error:
+        return Cause.GPU_HARDWARE, f"{how} after {contained}", (how, contained, *output)
+    # SIGKILL comes from outside, so what the process last said is no clue.
+    finding = explain(output if rank.exit.signal != signal.SIGKILL else ())
+    if finding.cause is not None and finding.cause in _TOLD_BY_OUTPUT:
+        return finding.cause, f'{how} after "{finding.evidence[0].strip()[:200]}"', (how, *output)
+    last = f', and its last output was "{output[-1].strip()[:120]}"' if output else ""
+    return Cause.PROCESS_KILLED, how + last, (how, *output)
+
+
+def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    """A dead or silent peer outranks an exception, so an exception waits until the peers have been heard from."""
+    failed = [(rank, rank.failure) for rank in snapshot.ranks if rank.failure]
+    failures = [failure for _, failure in failed] + ([snapshot.start_failure] if snapshot.start_failure else [])
+    if not failures:
+        return None
+    first = min(failures, key=lambda failure: (failure.finding.cause in _SYMPTOMS, -failure.age_s))
+    cause = first.finding.cause or Cause.UNKNOWN
+    waited_s = max(failure.age_s for failure in failures)
+    all_heard = all(rank.node.silent_s < first.age_s for rank in snapshot.ranks)
+    if waited_s < (2 if not all_heard else 1 if cause in _SYMPTOMS else 0) * limits.silence_s:
+        return None
+
+    ranks = [rank for rank, failure in failed if _alike(failure, first)]
+    remedy = Remedy.END if first.lasting else _REMEDIES.get(cause, Remedy.RESTART)
+    evidence = first.finding.evidence or (first.headline,)
+    if not ranks:
+        summary = f"the workers did not start: {first.headline}"
+        return Verdict(cause, remedy, (), summary, evidence, first.finding.advice, raised=True)
+    summary = f"{name(ranks)} failed {_when(snapshot)}: {first.headline}"
+    if contained := ranks[0].gpu_error:
+        return Verdict(Cause.GPU_HARDWARE, Remedy.RESTART, numbers(ranks), summary, (contained, *evidence))
+    if cause is Cause.COLLECTIVE_TIMEOUT and (absent := [rank for rank in snapshot.ranks if not rank.failure]):
+        summary = f"{name(absent)} kept {format_ranks(numbers(ranks))} waiting {_when(snapshot)}: {first.headline}"
+        return Verdict(cause, remedy, numbers(absent), summary, evidence, ADVICE[cause])
+    sound = cause is not Cause.GPU_HARDWARE
+    return Verdict(cause, remedy, numbers(ranks), summary, evidence, first.finding.advice, raised=sound)
+
+
+def _alike(one: Failure, other: Failure) -> bool:
+    return one.finding.cause is other.finding.cause and one.headline.split(":")[0] == other.headline.split(":")[0]
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _was(ranks: list[RankView]) -> str:
+    return "was" if len(ranks) == 1 else "were"
+
+
+def _when(snapshot: Snapshot) -> str:
+    if all(rank.phase < Phase.SETUP for rank in snapshot.ranks):
+        return "during start-up"
+    return f"at step {snapshot.step:,}"

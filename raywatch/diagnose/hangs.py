@@ -1,0 +1,269 @@
+"""Verdicts on a run that has stopped moving. Waiting ranks look busy, so the idle ones are to blame."""
+
+from collections import defaultdict
+from enum import Enum, auto
+from pathlib import PurePath
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.deadlines import Limits
+from raywatch.diagnose.evidence import Collective, Frame, GpuReading, Stack
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers
+from raywatch.diagnose.stacks import format_ranks, user_frame, waits_in
+from raywatch.diagnose.verdict import Remedy, Verdict, count
+
+# Above what an idle Ray worker's own threads use.
+WORKING_CPUS, WORKING_BYTES_PER_S = 0.1, 50_000
+
+_UNEVEN = (
+    "Give every rank the same number of batches (a DistributedSampler, or drop_last=True), "
+    "or wrap the loop in `with model.join():`."
+)
+_REPORT = "Call ray.train.report on every rank, the same number of times: it is a barrier."
+_MISMATCH = "Every rank must call the same collectives in the same order. Look for one under an `if` on the rank."
+_NO_CPU = (
+    "Ray Data needs CPUs that the workers and spares do not reserve. "
+    'Lower resources_per_worker={"CPU": ...}, or add a node with CPUs.'
+)
+_SLOW = 'If this is expected, wrap it in `with raywatch.phase("name", timeout_s=...):`.'
+
+
+class Doing(Enum):
+    COLLECTIVE = auto()
+    REPORT = auto()
+    DATA = auto()
+    DONE = auto()
+    WORKING = auto()
+    IDLE = auto()
+    UNHEARD = auto()
+
+
+Groups = dict[Doing, list[RankView]]
+
+
+def gpu_works(gpu: GpuReading) -> bool:
+    """A spinning collective shows 100% utilisation, so only tensor cores or memory traffic count."""
+    if gpu.tensor_activity is not None:
+        return gpu.tensor_activity > 0.5
+    return (gpu.memory_utilization or 0) > 2
+
+
+def judge_stall(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    if verdict := _judge_stopped(snapshot, limits):
+        return verdict
+    if any(rank.phase <= Phase.RENDEZVOUS for rank in snapshot.ranks):
+        return _judge_rendezvous(snapshot, limits)
+    if snapshot.stalled_s < limits.first_s or not snapshot.inspected:
+        return None
+    groups: Groups = defaultdict(list)
+    for rank in snapshot.ranks:
+        groups[_doing(rank, limits)].append(rank)
+    if len(groups[Doing.DONE]) + len(groups[Doing.UNHEARD]) == len(snapshot.ranks):
+        return None
+    if groups[Doing.DATA] and snapshot.no_free_cpu and not groups[Doing.WORKING]:
+        summary = f"{name(groups[Doing.DATA])} got no data{_at(groups[Doing.DATA][0])}: Ray Data has no CPU to run on"
+        return Verdict(Cause.ENVIRONMENT, Remedy.END, numbers(groups[Doing.DATA]), summary, (summary,), _NO_CPU)
+    if busy := groups[Doing.WORKING] + groups[Doing.DATA]:
+        return _judge_slow(snapshot, limits, busy, groups)
+    if idle := groups[Doing.IDLE] + groups[Doing.UNHEARD]:
+        if snapshot.stalled_s < limits.idle_s:
+            return _judge_slow(snapshot, limits, idle, groups)
+        return _hang(snapshot, idle, groups)
+    return _judge_all_waiting(snapshot, limits, groups)
+
+
+def _doing(rank: RankView, limits: Limits) -> Doing:
+    if rank.node.silent_s >= limits.silence_s:
+        return Doing.UNHEARD
+    if rank.phase is Phase.DONE:
+        return Doing.DONE
+    if rank.phase is Phase.REPORT:
+        return Doing.REPORT
+    work = rank.work
+    if work is None or rank.phase is Phase.SAVING or work.gpu or work.io_bytes_per_s >= WORKING_BYTES_PER_S:
+        return Doing.WORKING
+    if _awaited(rank):
+        return Doing.COLLECTIVE
+    if any("/ray/data/" in frame.file for frame in _frames(rank)):
+        return Doing.DATA
+    return Doing.WORKING if work.cpus >= WORKING_CPUS else Doing.IDLE
+
+
+def _judge_stopped(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    stopped = [rank for rank in snapshot.ranks if rank.stopped_s >= limits.stopped_s]
+    if not stopped:
+        return None
+    summary = f"{name(stopped)} froze at step {snapshot.step:,}: its process is stopped (SIGSTOP){_at(stopped[0])}"
+    return Verdict(
+        Cause.HANG, Remedy.RESTART, numbers(stopped), summary, (f"stopped for {stopped[0].stopped_s:.0f} s",)
+    )
+
+
+def _judge_rendezvous(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+    inside = [rank for rank in snapshot.ranks if rank.phase is Phase.RENDEZVOUS]
+    if not inside or snapshot.stalled_s < limits.rendezvous_s:
+        return None
+    if verdict := _judge_cut(snapshot, "during start-up"):
+        return verdict
+    summary = f"{name(inside)} did not finish the rendezvous in {snapshot.stalled_s:.0f} s"
+    return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, (summary,), raised=True)
+
+
+def _judge_cut(snapshot: Snapshot, when: str) -> Verdict | None:
+    if not snapshot.cuts:
+        return None
+    cut = snapshot.cuts[0]
+    one, other = ([rank for rank in snapshot.ranks if rank.node.id == node] for node in cut)
+    summary = f"{name(one)} and {name(other)} cannot reach each other {when}, though both reach the head"
+    evidence = tuple(f"{format_ranks([rank.rank])} waits{_at(rank)}" for rank in (one[0], other[0]))
+    return Verdict(Cause.NETWORK, Remedy.RESTART, tuple(sorted(numbers(one + other))), summary, evidence, cut=cut)
+
+
+def _judge_slow(snapshot: Snapshot, limits: Limits, ranks: list[RankView], groups: Groups) -> Verdict | None:
+    if snapshot.stalled_s < limits.warn_s:
+        return None
+    verb = "waits for Ray Data" if ranks[0] in groups[Doing.DATA] else "works" if groups[Doing.WORKING] else "waits"
+    summary = (
+        f"{name(ranks)} made no progress for {snapshot.stalled_s:.0f} s at step {snapshot.step:,}: "
+        f"it {verb}{_at(ranks[0])}{_waiters(groups)}"
+    )
+    remedy = Remedy.RESTART if snapshot.stalled_s >= limits.working_s else Remedy.WARN
+    return Verdict(Cause.HANG, remedy, numbers(ranks), summary, _evidence(groups), _SLOW)
+
+
+def _hang(snapshot: Snapshot, idle: list[RankView], groups: Groups) -> Verdict:
+    first = idle[0]
+    if first in groups[Doing.UNHEARD]:
+        what = f"its node has sent no heartbeat for {first.node.silent_s:.0f} s, though its kernel answers"
+    elif child := _stuck_child(first):
+        what = f"its loader worker (pid {child.pid}) waits at {_place(user_frame(child))}"
+    else:
+        what = f"it waits{_at(first)}"
+    summary = f"{name(idle)} hung at step {snapshot.step:,}: {what}{_waiters(groups)}"
+    return Verdict(Cause.HANG, Remedy.RESTART, numbers(idle), summary, _evidence(groups), _SLOW)
+
+
+def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Verdict | None:
+    """Nobody is idle and nobody works: the ranks wait for each other, or for the network or the controller."""
+    if snapshot.stalled_s < limits.deadlock_s:
+        return None
+    step, evidence = f"at step {snapshot.step:,}", _evidence(groups)
+    inside, reporting, done = groups[Doing.COLLECTIVE], groups[Doing.REPORT], groups[Doing.DONE]
+
+    def mismatch(ranks: list[RankView], what: str, advice: str) -> Verdict:
+        return Verdict(Cause.COLLECTIVE_MISMATCH, Remedy.END, numbers(ranks), f"{name(ranks)} {what}", evidence, advice)
+
+    if verdict := _judge_cut(snapshot, step):
+        return verdict
+    if not inside and not done:
+        # All are in report, so it is the controller that they wait for: a slow callback, or slow storage.
+        summary = f"all ranks have waited {snapshot.stalled_s:.0f} s in report {step}: is a callback slow?"
+        return Verdict(Cause.HANG, Remedy.WARN, numbers(reporting), summary, evidence)
+    if reporting and not inside:
+        what = f"called report{_at(reporting[0])}, but {format_ranks(numbers(done))} finished without it"
+        return mismatch(reporting, what, _REPORT)
+    if all(_has_entered(rank, _pending(inside[0])) for rank in snapshot.ranks) and not _odd_ones(inside):
+        # Nobody is missing from the collective, so its data is not getting through.
+        if snapshot.stalled_s < limits.idle_s:
+            return _judge_slow(snapshot, limits, inside, groups)
+        summary = f"all ranks entered {_awaited(inside[0])} {step}, but it does not finish{_at(inside[0])}"
+        return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, evidence, raised=True)
+    if done:
+        return mismatch(done, f"left the loop early and finished {step}{_waiters(groups)}", _UNEVEN)
+    if reporting:
+        first, waiters = reporting[0], _waiters({Doing.COLLECTIVE: inside})
+        if first.left_loop and not inside[0].left_loop:
+            return mismatch(reporting, f"left the loop early {step}, and is in report{_at(first)}{waiters}", _UNEVEN)
+        what = f"alone called report {step}{_at(first)}{waiters}"
+        return mismatch(reporting, what, f"{_REPORT} If it left the loop early: {_UNEVEN}")
+    odd = _odd_ones(inside) or inside[:1]
+    rest = [rank for rank in inside if rank not in odd] or inside
+    what = (
+        f"is in {_describe(odd[0])}{_at(odd[0])} {step}, "
+        f"but {format_ranks(numbers(rest))} in {_describe(rest[0])}{_at(rest[0])}"
+    )
+    if odd[0].left_loop != rest[0].left_loop:
+        return mismatch(odd, what, f"One of them left the loop early. {_UNEVEN}")
+    return mismatch(odd, what, _MISMATCH)
+
+
+def _odd_ones(inside: list[RankView]) -> list[RankView]:
+    """The fewest ranks that wait in something other than the rest."""
+    by_call: dict[tuple, list[RankView]] = defaultdict(list)
+    for rank in inside:
+        pending = _pending(rank)
+        # Only an all-reduce is sure to have inputs of one size on every rank.
+        sizes = pending.sizes if pending and pending.name == "all_reduce" else ()
+        by_call[_awaited(rank), sizes].append(rank)
+    return min(reversed(by_call.values()), key=len) if len(by_call) > 1 else []
+
+
+def _has_entered(rank: RankView, collective: Collective | None) -> bool:
+    if collective is None or collective.point_to_point:
+        return rank.phase not in (Phase.REPORT, Phase.DONE)
+    own = [entry.sequence for entry in rank.collectives if entry.group == collective.group and not entry.point_to_point]
+    return max(own) >= collective.sequence if own else rank.phase not in (Phase.REPORT, Phase.DONE)
+
+
+def _pending(rank: RankView) -> Collective | None:
+    return next((entry for entry in rank.collectives if not entry.finished), None)
+
+
+def _awaited(rank: RankView) -> str | None:
+    """The collective that a rank waits in: by the flight recorder, or else by its stack."""
+    if pending := _pending(rank):
+        return pending.name
+    return next((waits_in(stack) for stack in rank.stacks if stack.training), None)
+
+
+def _describe(rank: RankView) -> str:
+    pending = _pending(rank)
+    sizes = f" of {list(pending.sizes[0])}" if pending and pending.sizes and pending.name == "all_reduce" else ""
+    return f"{_awaited(rank)}{sizes}"
+
+
+def _frames(rank: RankView) -> tuple[Frame, ...]:
+    return next((stack.frames for stack in rank.stacks if stack.training), ())
+
+
+def _stuck_child(rank: RankView) -> Stack | None:
+    if not any(frame.file.endswith("dataloader.py") for frame in _frames(rank)):
+        return None
+    fetching = (stack for stack in rank.stacks if any(frame.function == "fetch" for frame in stack.frames))
+    return next((stack for stack in fetching if stack.child), None)
+
+
+def _place(frame: Frame | None) -> str:
+    return f"{PurePath(frame.file).name}:{frame.line} in {frame.function}" if frame else "an unknown line"
+
+
+def _at(rank: RankView) -> str:
+    stack = next((stack for stack in rank.stacks if stack.training), None)
+    declared = f' (phase "{rank.declared}")' if rank.declared else ""
+    return (f" at {_place(user_frame(stack))}" if stack else "") + declared
+
+
+def _waiters(groups: Groups) -> str:
+    inside, reporting = groups.get(Doing.COLLECTIVE, []), groups.get(Doing.REPORT, [])
+    waiting = len(inside) + len(reporting)
+    if not waiting:
+        return ""
+    where = _awaited(inside[0]) if inside else "report"
+    return f", and {count(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'} for it in {where}"
+
+
+def _evidence(groups: Groups) -> tuple[str, ...]:
+    words = {
+        Doing.IDLE: "no work on CPU, disk, network or GPU",
+        Doing.UNHEARD: "no heartbeat",
+        Doing.WORKING: "working",
+        Doing.DATA: "waiting for Ray Data",
+        Doing.REPORT: "waiting in report",
+        Doing.COLLECTIVE: "waiting in a collective",
+        Doing.DONE: "finished",
+    }
+    return tuple(
+        f"{format_ranks(numbers(groups[doing]))}: {text}{_at(groups[doing][0])}"
+        for doing, text in words.items()
+        if groups.get(doing)
+    )

@@ -1,0 +1,60 @@
+"""When to restart a healthy attempt: ahead of a preemption, or to use more machines."""
+
+from dataclasses import dataclass
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import Snapshot, name, numbers
+from raywatch.diagnose.verdict import Remedy, Verdict, count
+
+RAY_RESIZE_INTERVAL_S = 60.0
+TRACKED_RESIZE_INTERVAL_S = 2.0
+
+
+@dataclass(frozen=True)
+class Prospects:
+    tracked: bool
+    warm_seats: int
+    """Seats that will stay and whose understudy is ready, up to the run's largest size."""
+    just_saved: bool
+    """An untracked function reported a checkpoint a moment ago, so a restart now would lose little."""
+    never_saves: bool
+    step_s: float = 0.0
+
+
+def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_s: float) -> Verdict | None:
+    """Train on while a replacement warms up, and leave in time if none comes."""
+    leaving = [rank for rank in snapshot.ranks if rank.node.draining]
+    if not leaving:
+        return None
+    # An untracked function may use the whole notice to save, as under Ray Train.
+    last_call = left_s <= min(3 + 2 * prospects.step_s, 15) if prospects.tracked else left_s <= -grace_s
+    replaced = prospects.warm_seats >= len(snapshot.ranks)
+    if not last_call and not (replaced and _good_moment(snapshot, prospects)):
+        return None
+    summary = f"{name(leaving)} had to leave: its node got a preemption notice"
+    evidence = f"{max(left_s, 0):.0f} s of the notice were left, and {'a' if replaced else 'no'} replacement was ready"
+    return Verdict(Cause.PREEMPTION, Remedy.MOVE, numbers(leaving), summary, (evidence,))
+
+
+def judge_growth(
+    snapshot: Snapshot, prospects: Prospects, steady_s: float, interval_s: float, shrunk_by: Cause
+) -> Verdict | None:
+    """`steady_s` is the time since the attempt's first step; `interval_s` is `elastic_resize_monitor_interval_s`."""
+    if prospects.tracked and interval_s == RAY_RESIZE_INTERVAL_S:
+        interval_s = TRACKED_RESIZE_INTERVAL_S
+    gain = prospects.warm_seats - len(snapshot.ranks)
+    if gain <= 0 or steady_s < interval_s:
+        return None
+    if not _good_moment(snapshot, prospects) and (prospects.tracked or not prospects.never_saves):
+        return None
+    summary = f"the run grew: there is room for {count(gain, 'more worker')}"
+    return Verdict(shrunk_by, Remedy.MOVE, (), summary, (summary,))
+
+
+def _good_moment(snapshot: Snapshot, prospects: Prospects) -> bool:
+    if prospects.tracked:
+        return all(
+            rank.phase is Phase.STEP or (rank.phase is Phase.REPORT and not rank.left_loop) for rank in snapshot.ranks
+        )
+    return prospects.just_saved

@@ -1,0 +1,62 @@
+"""Whether a run gets another attempt."""
+
+from dataclasses import dataclass, replace
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.verdict import Remedy, Verdict, count
+
+FRUITLESS_ATTEMPTS = 3
+MACHINE_CAUSES = (Cause.PREEMPTION, Cause.NODE_LOST)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The user's `FailureConfig`, with Ray's defaults. A value that differs from its default wins; -1 is no limit."""
+
+    max_failures: int = 0
+    max_preemption_failures: int = -1
+    controller_failure_limit: int = -1
+
+
+@dataclass(frozen=True)
+class Tally:
+    failures: int = 0
+    preemptions: int = 0
+    failed_starts: int = 0
+    fruitless: int = 0
+    """Attempts that failed without progress, since the last one that made some."""
+
+
+def decide_retry(
+    verdict: Verdict, started: bool, progressed: bool, tally: Tally, allowance: Allowance
+) -> tuple[Tally, str | None]:
+    """Count one more fault. Returns the new tally, and the reason to give up if there is one."""
+    if progressed:
+        tally = replace(tally, fruitless=0)
+    if verdict.cause is Cause.PREEMPTION:
+        tally = replace(tally, preemptions=tally.preemptions + 1)
+        return tally, _past(tally.preemptions, allowance.max_preemption_failures, "max_preemption_failures")
+    if verdict.remedy is Remedy.MOVE:
+        return tally, None
+
+    if not started:
+        tally = replace(tally, failed_starts=tally.failed_starts + 1)
+        if allowance.controller_failure_limit != -1 and verdict.remedy is not Remedy.END:
+            return tally, _past(tally.failed_starts, allowance.controller_failure_limit, "controller_failure_limit")
+    else:
+        tally = replace(tally, failures=tally.failures + 1)
+        if allowance.max_failures != 0:
+            return tally, _past(tally.failures, allowance.max_failures, "max_failures")
+
+    if verdict.remedy is Remedy.END:
+        return tally, "another attempt would fail in the same way"
+    if verdict.cause in MACHINE_CAUSES or progressed:
+        return tally, None
+    tally = replace(tally, fruitless=tally.fruitless + 1)
+    return tally, f"{FRUITLESS_ATTEMPTS} attempts made no progress" if tally.fruitless >= FRUITLESS_ATTEMPTS else None
+
+
+def _past(failures: int, limit: int, setting: str) -> str | None:
+    if limit == -1 or failures <= limit:
+        return None
+    return f"{count(failures, 'failure')}, and FailureConfig.{setting} is {limit}"

@@ -1,0 +1,36 @@
+"""A decision about a run, with the sentence that the user will read."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from raywatch.diagnose.causes import Cause
+
+
+class Remedy(Enum):
+    WARN = auto()
+    """Say so, and train on."""
+    RESTART = auto()
+    MOVE = auto()
+    """A planned restart: the workers are well, and can be asked to reach a clean point first."""
+    RETIRE = auto()
+    """Restart, and never use the blamed ranks' seats again."""
+    END = auto()
+    """Another attempt would meet the same fault."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: Cause
+    remedy: Remedy
+    ranks: tuple[int, ...]
+    summary: str
+    evidence: tuple[str, ...] = ()
+    advice: str = ""
+    raised: bool = False
+    """It rests on an exception. The ranks that raised are otherwise sound."""
+    cut: tuple[str, str] | None = None
+    """The ids of two nodes that cannot reach each other."""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -1,0 +1,168 @@
+"""One start of all workers, until they finish or a verdict ends them."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.evidence import Exit
+from raywatch.diagnose.explain import Finding, explain_exception
+from raywatch.diagnose.snapshot import Failure, RankView
+from raywatch.diagnose.verdict import Verdict
+from raywatch.recover.process import Process
+from raywatch.recover.seats import Seat
+from raywatch.recover.timing import Clock
+
+_SENTINEL_FIRST_S = 1.0
+"""The sentinel knows more about a death than Ray does, so it gets this long to speak."""
+
+
+class Stage(Enum):
+    WARMING = auto()
+    """Waiting for the processes."""
+    JOINING = auto()
+    """Ray Train's set-up, with the rendezvous."""
+    TRAINING = auto()
+    OVER = auto()
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception in words, clipped."""
+
+    text: str
+    headline: str
+    cause: Cause | None = None
+    """Given where it is known; otherwise the text is read for it."""
+    lasting: bool = False
+    """No retry can cure it, whatever its cause."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    number: int
+    seats: list[Seat]
+    workers: list[Process]
+    """In rank order, like `seats`."""
+    clock: Clock
+    stage: Stage = Stage.WARMING
+    start_step: int = 0
+    began_at: float = 0.0
+    launched_at: float | None = None
+    reported_at: float | None = None
+    """The Unix time of its first report."""
+    reports: int = 0
+    verdict: "Future[Verdict]" = field(default_factory=Future)
+    """Another thread can wait on it."""
+    _failures: dict[int | None, tuple[Failure, float]] = field(default_factory=dict)
+    _deaths: dict[int, tuple[str, float]] = field(default_factory=dict)
+    _old_gpu_errors: dict[Process, set[str | None]] = field(default_factory=dict)
+    _stopped_at: dict[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.began_at = self.clock.now()
+        self.verdict.set_running_or_notify_cancel()  # So that giving up a wait does not cancel it.
+        self.arrange(list(range(len(self.seats))))
+
+    def arrange(self, order: list[int]) -> None:
+        """Put the workers in Ray Train's order of ranks."""
+        self.seats = [self.seats[index] for index in order]
+        self.workers = [self.workers[index] for index in order]
+        for rank, (seat, worker) in enumerate(zip(self.seats, self.workers, strict=True)):
+            seat.rank, worker.label = rank, (self.number, rank)
+
+    def launch(self) -> None:
+        self.stage, self.launched_at = Stage.TRAINING, self.clock.now()
+
+    def note_report(self) -> None:
+        self.reports, self.reported_at = self.reports + 1, self.reported_at or time.time()
+
+    def ask(self, rank: int, request: Any) -> "Future[Any]":
+        return self.workers[rank].actor.ask.remote(request).future()
+
+    @property
+    def holders(self) -> tuple[int, ...]:
+        """The ranks that hold the kept copy: on two nodes, if there are two."""
+        elsewhere = (rank for rank, seat in enumerate(self.seats) if seat.node is not self.seats[0].node)
+        return (0, next(elsewhere, 1))[: len(self.seats)]
+
+    @property
+    def tracked(self) -> bool:
+        return any(worker.vitals.position.tracked for worker in self.workers)
+
+    @property
+    def step(self) -> int:
+        """The highest step that a rank has finished."""
+        if self.first_step_at is None:
+            return self.start_step
+        return max(worker.vitals.position.step for worker in self.workers)
+
+    @property
+    def first_step_at(self) -> float | None:
+        """As a Unix time."""
+        ages = ((worker, worker.vitals.position.first_step_s) for worker in self.workers)
+        return min((worker.heard_wall_s - age for worker, age in ages if age is not None), default=None)
+
+    @property
+    def under_way_at(self) -> float | None:
+        return self.first_step_at or (None if self.tracked else self.reported_at)
+
+    def fault_at(self, verdict: Verdict) -> float:
+        """The Unix time of the last step before the fault. With no step, that of the fault itself, as far as is known."""
+        ages = ((worker, worker.vitals.position.last_step_s) for worker in self.workers)
+        last = max((worker.heard_wall_s - age for worker, age in ages if age is not None), default=None)
+        silent_s = max((self.clock.now() - self.seats[rank].node.heard_at for rank in verdict.ranks), default=0.0)
+        return last or time.time() - min(silent_s, self.clock.now() - self.began_at)
+
+    def note_failure(self, rank: int | None, raised: Raised) -> None:
+        """`rank` is None for a failure of the start itself."""
+        if rank not in self._failures:
+            finding = Finding(raised.cause, (), "") if raised.cause else explain_exception(raised.text)
+            self._failures[rank] = Failure(raised.text, raised.headline, finding, 0.0, raised.lasting), self.clock.now()
+
+    def note_death(self, rank: int, ray_says: str) -> None:
+        self._deaths.setdefault(rank, (ray_says, self.clock.now()))
+
+    @property
+    def troubled(self) -> bool:
+        return bool(self._failures or self._deaths or self._stopped_at)
+
+    def failure(self, rank: int | None) -> Failure | None:
+        if rank not in self._failures:
+            return None
+        failure, at = self._failures[rank]
+        return replace(failure, age_s=self.clock.now() - at)
+
+    def views(self) -> tuple[RankView, ...]:
+        now = self.clock.now()
+        nodes = {node: node.view(now) for node in {seat.node for seat in self.seats}}
+        views = []
+        for rank, worker in enumerate(self.workers):
+            vitals, position = worker.vitals, worker.vitals.position
+            view = RankView(
+                rank,
+                nodes[worker.node],
+                step=position.step if position.first_step_s is not None else max(position.step, self.start_step),
+                phase=position.phase,
+                left_loop=position.left_loop,
+                declared=position.declared,
+                declared_s=position.declared_s,
+                exit=vitals.exit,
+                failure=self.failure(rank),
+                gpus=vitals.gpus,
+            )
+            if vitals.gpus:
+                errors = {gpu.restart for gpu in vitals.gpus}
+                view.gpu_error = next(filter(None, errors - self._old_gpu_errors.setdefault(worker, errors)), None)
+            if vitals.activity and worker.pid in vitals.activity.stopped:
+                view.stopped_s = worker.heard_at - self._stopped_at.setdefault(rank, worker.heard_at)
+            else:
+                self._stopped_at.pop(rank, None)
+            if rank in self._deaths:
+                view.ray_says, at = self._deaths[rank]
+                if view.exit is None and now - at >= _SENTINEL_FIRST_S and not worker.node.doubted:
+                    view.exit = Exit(signal=None, code=None)
+            views.append(view)
+        return tuple(views)

@@ -1,0 +1,87 @@
+"""Who sits in which seat: starts understudies, promotes them, and clears a seat after an attempt."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from raywatch.diagnose.evidence import Output
+from raywatch.recover.nodes import Node, Nodes
+from raywatch.recover.process import Process
+from raywatch.recover.seats import Seat
+from raywatch.recover.timing import Clock, spawn
+
+_RETRY_AFTER_S = 10.0
+
+
+class Launcher(Protocol):
+    shares_seat: bool
+    """A worker and an understudy fit in one seat."""
+
+    def launch(self, seat: Seat) -> tuple[Any, Any]:
+        """Start a process. Returns its actor and a reference to its `Hello`."""
+
+
+class Cast:
+    def __init__(
+        self, launcher: Launcher, nodes: Nodes, clock: Clock, on_output: Callable[[Process, Output], None]
+    ) -> None:
+        self._launcher, self._nodes, self._clock, self._on_output = launcher, nodes, clock, on_output
+        self._by_node: dict[Node, set[Process]] = {}
+        self._failed_at = -_RETRY_AFTER_S
+
+    def on(self, node: Node) -> set[Process]:
+        return self._by_node.get(node, set())
+
+    def refill(self, seats: list[Seat]) -> None:
+        """Give each seat an understudy."""
+        for seat in seats:
+            if seat.understudy is not None and seat.understudy.broken:
+                if seat.understudy.hello is None:
+                    self._failed_at = self._clock.now()
+                self.dismiss(seat)
+            has_room = seat.worker is None or self._launcher.shares_seat
+            if seat.understudy is None and has_room and self._clock.now() - self._failed_at >= _RETRY_AFTER_S:
+                seat.understudy = self._start(seat)
+
+    def is_ready(self, seat: Seat) -> bool:
+        """The seat could start a worker as quickly as it ever can."""
+        return seat.warm or (seat.worker is not None and not self._launcher.shares_seat)
+
+    def promote(self, seat: Seat) -> Process:
+        if seat.understudy is not None and seat.understudy.broken:
+            self.dismiss(seat)
+        seat.worker, seat.understudy = seat.understudy or self._start(seat), None
+        return seat.worker
+
+    def dismiss(self, seat: Seat) -> None:
+        """End the seat's understudy."""
+        if seat.understudy is not None:
+            spawn(self._stop(seat.understudy))
+            seat.understudy = None
+
+    async def clear(self, seats: list[Seat]) -> None:
+        """End the workers, and wait until they are gone. A silent node is not waited for: its seats stay taken."""
+        waits = {spawn(self._vacate(seat)): seat.node for seat in seats}
+        while pending := [task for task, node in waits.items() if not task.done() and not self._is_silent(node)]:
+            await asyncio.wait(pending, timeout=0.1)
+
+    def _is_silent(self, node: Node) -> bool:
+        return node.gone is not None or self._nodes.is_quiet(node)
+
+    async def _vacate(self, seat: Seat) -> None:
+        if seat.worker is not None and not await self._stop(seat.worker):
+            seat.retired = True  # Something there still holds the GPU's memory.
+        seat.worker = None
+
+    def _start(self, seat: Seat) -> Process:
+        process = Process(*self._launcher.launch(seat), seat.node, self._nodes)
+        self._by_node.setdefault(seat.node, set()).add(process)
+        return process
+
+    async def _stop(self, process: Process) -> bool:
+        self.on(process.node).discard(process)
+        if not self.on(process.node):
+            self._by_node.pop(process.node, None)
+        gone, output = await process.stop()
+        self._on_output(process, output)
+        return gone

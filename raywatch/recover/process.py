@@ -1,0 +1,73 @@
+"""One worker process, from its start as an understudy to its confirmed death."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raywatch.diagnose.evidence import Output
+from raywatch.recover.nodes import Node, Nodes
+from raywatch.recover.timing import reply, spawn
+from raywatch.watch.heartbeat import Vitals, Watched
+
+_GONE_WITHIN_S = 30.0
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A process's answer once it is warm."""
+
+    watched: Watched
+    metadata: Any
+    """Ray Train's own description of it."""
+    storage_problem: str | None
+
+
+class Process:
+    def __init__(self, actor: Any, hello: Any, node: Node, nodes: Nodes) -> None:
+        self.actor, self.node = actor, node
+        self.hello: Hello | None = None
+        self.vitals = Vitals()
+        self.heard_at = self.heard_wall_s = 0.0
+        """When `vitals` arrived, by the controller's `Clock` and as a Unix time."""
+        self.label: tuple[int, int] | None = None
+        """Its attempt and rank, once it has been promoted."""
+        self._nodes = nodes
+        self.warming = spawn(self._warm(hello))
+
+    @property
+    def pid(self) -> int | None:
+        return self.hello.watched.pid if self.hello else None
+
+    @property
+    def broken(self) -> bool:
+        return self.vitals.exit is not None or (self.warming.done() and self.hello is None)
+
+    @property
+    def warm(self) -> bool:
+        return self.hello is not None and not self.broken
+
+    async def stop(self) -> tuple[bool, Output]:
+        """Kill it. Returns whether it is gone, and its last output. On a silent node this lasts as long as the silence."""
+        self.warming.cancel()
+        node, pid = self.node, self.pid
+        stopping = node.sentinel.stop.remote(pid, _GONE_WITHIN_S) if pid and node.sentinel else None
+        # This also ends Ray's own waits on the actor, which have no deadline.
+        ray.kill(self.actor)
+        node.watched.pop(pid or 0, None)
+        if stopping is None:
+            return True, Output()
+        answer = spawn(reply(stopping))
+        # A sentinel that is stuck is replaced, which ends this wait too.
+        await asyncio.wait([answer])
+        if answer.exception():
+            return True, Output()
+        gone, last = answer.result()
+        if last.position.moves:
+            self.vitals = Vitals(last.position, exit=self.vitals.exit)
+        return gone, last.output
+
+    async def _warm(self, hello: Any) -> None:
+        self.hello = answer = await reply(hello)
+        self._nodes.watch(self.node, answer.watched)

@@ -1,0 +1,120 @@
+"""Turns what is known of a live attempt into a snapshot, and asks `raywatch.diagnose` for a verdict on it."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from raywatch.config import WatchConfig
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.deadlines import History, Limits, set_limits
+from raywatch.diagnose.faults import judge_faults
+from raywatch.diagnose.hangs import judge_stall
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import RankView, Snapshot
+from raywatch.diagnose.stacks import format_stacks
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.recover.attempt import Attempt, Stage
+from raywatch.recover.incidents import Incidents
+from raywatch.recover.news import News
+from raywatch.recover.stall import Stall
+
+_NUMBERS = re.compile(r"(for|step) [\d,]+")
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts have taught."""
+
+    longest_waits_s: dict[Phase, float] = field(default_factory=dict)
+    hung_at_step: int | None = None
+    failed_starts: int = 0
+    restart_s: float = 0.0
+
+
+class Referee:
+    """Judges one attempt."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        config: WatchConfig,
+        lessons: Lessons,
+        news: News,
+        incidents: Incidents,
+        unsaved_s: Callable[[], float],
+    ) -> None:
+        self._attempt, self._config, self._lessons = attempt, config, lessons
+        self._news, self._incidents, self._unsaved_s = news, incidents, unsaved_s
+        self.stall = Stall(attempt, lessons.longest_waits_s)
+        self.paused = False
+        self.held_until: float | None = None
+        self.snapshot: Snapshot
+        self.limits: Limits
+
+    def judge(self, tracked: bool, has_spare: bool) -> Verdict | None:
+        """A verdict that ends the attempt. Lesser ones are dealt with here."""
+        attempt = self._attempt
+        views = attempt.views()
+        vitals = [worker.vitals for worker in attempt.workers]
+        self.paused = any(each.position.paused or (each.activity and each.activity.traced) for each in vitals)
+        self.stall.follow(views, self.paused)
+        self.limits = set_limits(self._config, self._history(views, tracked, has_spare), views)
+        self.snapshot = self.stall.snapshot(views, self.limits)
+        return judge_faults(self.snapshot, self.limits) or self._judge_start() or self._judge_stall()
+
+    def stacks(self) -> str:
+        stacks = {view.rank: view.stacks for view in self.snapshot.ranks if view.stacks}
+        return format_stacks(stacks) if stacks else ""
+
+    def _history(self, views: tuple[RankView, ...], tracked: bool, has_spare: bool) -> History:
+        attempt, lessons = self._attempt, self._lessons
+        again = attempt.step == lessons.hung_at_step
+        return History(
+            tracked=tracked,
+            has_spare=has_spare,
+            under_way=attempt.under_way_at is not None or (again and all(view.phase > Phase.SETUP for view in views)),
+            longest_wait_s=lessons.longest_waits_s.get(self.stall.phase, 0.0),
+            restart_cost_s=lessons.restart_s + (0.0 if tracked else self._unsaved_s()),
+            stalled_here_before=again,
+            failed_starts=lessons.failed_starts,
+        )
+
+    def _judge_start(self) -> Verdict | None:
+        attempt, limit_s = self._attempt, self._config.startup_timeout_s
+        if attempt.stage is Stage.TRAINING or attempt.clock.now() - attempt.began_at < limit_s:
+            return None
+        late = tuple(rank for rank, worker in enumerate(attempt.workers) if not worker.warm)
+        summary = f"the workers did not start within {limit_s:g} s"
+        advice = "If their runtime environment takes longer to install, raise WatchConfig.startup_timeout_s."
+        return Verdict(Cause.HANG, Remedy.RESTART, late, summary, (summary,), advice)
+
+    def _judge_stall(self) -> Verdict | None:
+        if self.held_until is not None:
+            return self._judge_hold()
+        verdict = None if self.paused else judge_stall(self.snapshot, self.limits)
+        if verdict is None or self._attempt.stage is not Stage.TRAINING:
+            return verdict
+        if verdict.remedy is Remedy.WARN or self._config.on_hang == "warn":
+            key = f"stall {_NUMBERS.sub('', verdict.summary)}"
+            self._news.warn_once(key, verdict.summary, verdict.ranks, f"{verdict.advice}\n{self.stacks()}".strip())
+            return None
+        if self._config.on_hang == "restart":
+            return verdict
+        self._held = verdict
+        self.held_until = time.monotonic() + self._config.hold_timeout_s
+        self._incidents.begin(verdict, self._attempt, "hold", self.stacks(), time.time())
+        note = f"holding its processes for {self._config.hold_timeout_s:g} s: try `raywatch stacks` or `raywatch debug`"
+        self._incidents.call_for_person("hold", note)
+        self._held_moves = self.stall.moves
+        return None
+
+    def _judge_hold(self) -> Verdict | None:
+        assert self.held_until is not None
+        if self.stall.moves != self._held_moves:
+            self.held_until = None
+            self._incidents.amend(note="it went on by itself")
+            self._incidents.close(None, self._attempt.step)
+        elif time.monotonic() >= self.held_until and not self.paused:
+            return self._held
+        return None

@@ -1,0 +1,64 @@
+"""`FaultTolerantTrainer`: a `TorchTrainer` whose run outlives its machines."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from raywatch import _ray
+
+_ray.check_version()  # Before the imports that another version would break.
+
+import ray  # noqa: E402
+from ray.train import Result  # noqa: E402
+from ray.train.torch import TorchTrainer  # noqa: E402
+
+from raywatch.config import WatchConfig  # noqa: E402
+from raywatch.control.driver import relay_news, start_controller  # noqa: E402
+from raywatch.control.shipping import ShippedFunction  # noqa: E402
+
+logger = logging.getLogger(__name__)
+
+
+class FaultTolerantTrainer(TorchTrainer):
+    """Takes all of `TorchTrainer`'s arguments, and `watch_config`.
+
+    The run gets heartbeats, diagnosis and fast restarts. With `raywatch.track` in the function, it also resumes by
+    itself from the step that it had reached.
+    """
+
+    def __init__(
+        self, train_loop_per_worker: Callable[..., Any], *, watch_config: WatchConfig | None = None, **arguments: Any
+    ) -> None:
+        if not isinstance(watch_config, WatchConfig | None):
+            raise TypeError(f"watch_config must be a raywatch.WatchConfig, not {type(watch_config).__name__}")
+        super().__init__(train_loop_per_worker, **arguments)
+        self.watch_config = watch_config or WatchConfig()
+
+    @property
+    def _watchable(self) -> bool:
+        """TPU slices and torchft's replica groups have their own ways of replacing workers."""
+        return not self.scaling_config.use_tpu and not self.backend_config.backend_cls.has_replica_groups
+
+    def _get_train_func(self) -> Any:
+        function = super()._get_train_func()
+        return ShippedFunction(function) if self._watchable else function
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Result:
+        if not self._watchable:
+            logger.warning("raywatch: TPU and torchft runs are not watched; this one runs as under TorchTrainer")
+            return super()._initialize_and_run_controller(**arguments)
+        controller = start_controller(self.watch_config, arguments)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        handler = signal.getsignal(signal.SIGINT)
+        if on_main_thread:
+            self._register_sigint_handler(controller)
+        try:
+            with relay_news(controller, self.watch_config.on_incident):
+                ray.get(controller.run.remote())
+                return ray.get(controller.get_result.remote())
+        finally:
+            if on_main_thread and handler is not None:
+                signal.signal(signal.SIGINT, handler)
+            ray.kill(controller)

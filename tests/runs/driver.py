@@ -1,0 +1,99 @@
+"""A user's script: runs one job as a JSON file describes it, and writes down the outcome."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import ray
+import ray.train
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.execution.callback import WorkerCallback
+
+import raywatch
+from tests.runs import jobs
+from tests.runs.faults import Injector
+
+
+def append(path, value):
+    with Path(path).open("a") as file:
+        file.write(json.dumps(value, default=repr) + "\n")
+
+
+class Recorder(ray.train.UserCallback):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def after_report(self, run_context, metrics, checkpoint):
+        append(f"{self.folder}/reports", {"metrics": metrics, "checkpoint": checkpoint and Path(checkpoint.path).name})
+
+    def after_exception(self, run_context, worker_exceptions):
+        append(f"{self.folder}/exceptions", {rank: type(error).__name__ for rank, error in worker_exceptions.items()})
+
+
+class RendezvousPoint(WorkerCallback):
+    def __init__(self, config):
+        self.config = config
+
+    def after_init_train_context(self):
+        import torch.distributed
+
+        real = torch.distributed.init_process_group
+
+        def init_process_group(**arguments):
+            init_process_group.environment = dict(os.environ)
+            injector = Injector(self.config)
+            injector("rendezvous")
+            real(**arguments)
+
+        torch.distributed.init_process_group = init_process_group
+
+
+def fit(spec):
+    config, folder = spec["config"], spec["config"]["folder"]
+    workers = spec["workers"] if isinstance(spec["workers"], int) else tuple(spec["workers"])
+    arguments = {
+        "train_loop_config": config,
+        "torch_config": TorchConfig(backend="gloo", **spec.get("torch", {})),
+        "scaling_config": ray.train.ScalingConfig(num_workers=workers, **spec.get("scaling", {})),
+        "datasets": {"train": ray.data.range(spec["rows"])} if "rows" in spec else None,
+        "run_config": ray.train.RunConfig(
+            name=spec["name"],
+            storage_path=spec["storage"],
+            callbacks=[Recorder(folder), RendezvousPoint(config)],
+            failure_config=ray.train.FailureConfig(**spec.get("failures", {})),
+            checkpoint_config=ray.train.CheckpointConfig(**spec.get("checkpoints", {})),
+            worker_runtime_env={"env_vars": spec.get("worker_env", {})},
+        ),
+    }
+    function = getattr(jobs, spec["job"])
+    if spec.get("plain"):
+        return TorchTrainer(function, **arguments).fit()
+    hook = lambda incident: append(f"{folder}/incidents", incident.to_dict())  # noqa: E731
+    watch = raywatch.WatchConfig(on_incident=hook, **spec.get("watch", {}))
+    return raywatch.FaultTolerantTrainer(function, watch_config=watch, **arguments).fit()
+
+
+def main(path):
+    spec = json.loads(Path(path).read_text())
+    ray.init(runtime_env={"env_vars": spec.get("job_env", {})})
+    try:
+        result = fit(spec)
+        outcome = {
+            "value": result.return_value,
+            "metrics": result.metrics,
+            "checkpoint": result.checkpoint and result.checkpoint.path,
+            "best": [
+                (Path(checkpoint.path).name, metrics["score"])
+                for checkpoint, metrics in result.best_checkpoints
+                if "score" in metrics
+            ],
+        }
+    except ray.train.TrainingFailedError as error:
+        failures = {rank: type(each).__name__ for rank, each in getattr(error, "worker_failures", {}).items()}
+        outcome = {"error": type(error).__name__, "message": str(error), "worker_failures": failures}
+    append(f"{spec['config']['folder']}/outcome", outcome)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,121 @@
+"""Faults that fire inside a worker, at a named point. Each leaves a file that proves it."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+
+@dataclass(frozen=True)
+class Fault:
+    action: str
+    rank: int = 1
+    step: int | None = None
+    """None fires at the first chance."""
+    point: str = "step"
+    after: int | None = None
+    """It waits its turn until the fault of this index has fired in an earlier process."""
+    seconds: float = 0.0
+    always: bool = False
+
+
+class Injector:
+    def __init__(self, config):
+        self.folder = Path(config["folder"])
+        self.faults = [Fault(**fault) for fault in config["faults"]]
+        self.rank = int(os.environ["RANK"])
+        self.earlier = {index for index in range(len(self.faults)) if (self.folder / f"fault-{index}").exists()}
+
+    def __call__(self, point, step=None):
+        for index, fault in enumerate(self.faults):
+            if (fault.point, fault.rank) != (point, self.rank) or fault.step not in (None, step):
+                continue
+            marker = self.folder / f"fault-{index}"
+            if (fault.after is None or fault.after in self.earlier) and (fault.always or not marker.exists()):
+                record = {"address": ray.util.get_node_ip_address(), "pid": os.getpid(), "time": time.time()}
+                marker.with_suffix(".tmp").write_text(json.dumps(record))
+                marker.with_suffix(".tmp").rename(marker)
+                getattr(self, fault.action)(fault, index)
+
+    def outside(self, fault, index):
+        """The test acts, and says when it has."""
+        while not (self.folder / f"done-{index}").exists():
+            time.sleep(0.01)
+
+    vanish = cut = notice = outside
+
+    def kill(self, *_):
+        print("my last words", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def segfault(self, *_):
+        print("my last words", flush=True)
+        ctypes.string_at(0)
+
+    def freeze(self, *_):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def deadlock(self, *_):
+        lock = threading.Lock()
+        lock.acquire()
+        lock.acquire()  # the deadlock
+
+    def sleep(self, fault, _):
+        time.sleep(fault.seconds)
+
+    def hold_gil(self, fault, _):
+        ctypes.PyDLL(None).sleep(int(fault.seconds))
+
+    def work(self, fault, _):
+        deadline = time.monotonic() + fault.seconds
+        while time.monotonic() < deadline:
+            sum(range(10_000))
+
+    def declared_sleep(self, fault, _):
+        import raywatch
+
+        with raywatch.phase("upload", timeout_s=10 * fault.seconds):
+            time.sleep(fault.seconds)
+
+    def load_machine(self, fault, _):
+        spin = f"import time\nend = time.time() + {fault.seconds}\nwhile time.time() < end: pass"
+        for _ in range(4 * (os.cpu_count() or 1)):
+            subprocess.Popen(["python", "-c", spin])
+
+    def start_child(self, *_):
+        subprocess.Popen(["sleep", "3600"], start_new_session=True)
+
+    def take_port(self, *_):
+        self.squatter = socket.create_server(
+            ("", int(os.environ["MASTER_PORT"])), family=socket.AF_INET6, dualstack_ipv6=True
+        )
+
+    def stop_in_debugger(self, *_):
+        breakpoint()
+
+    def bug(self, *_):
+        raise ValueError("a bug of the user's own")
+
+    def awkward_bug(self, *_):
+        raise AwkwardError(threading.Lock(), "x" * 5_000_000)
+
+    def nccl_warn(self, *_):
+        """NCCL cannot run here, so this writes what it would, where it would."""
+        path = os.environ["NCCL_DEBUG_FILE"].replace("%h", socket.gethostname()).replace("%p", str(os.getpid()))
+        with contextlib.closing(open(path, "a")) as log:
+            log.write(f"\nhost:{os.getpid()}:7 [0] include/alloc.h:179 NCCL WARN Cuda failure 'out of memory'\n")
+
+
+class AwkwardError(Exception):
+    def __init__(self, lock, text):
+        super().__init__(f"it cannot be pickled {text}")
+        self.lock = lock
