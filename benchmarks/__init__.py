@@ -1,0 +1,1 @@
+"""Benchmarks on the test cluster. docs/benchmarks.md gives the method."""

@@ -1,0 +1,1 @@
+"""What runs on the nodes: one job, written once for each contender."""

@@ -1,0 +1,180 @@
+"""One training run on a test cluster, as the benchmarks handle it whoever the contender is."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchmarks.steps import WORKERS, Event, Log, all_past, reached
+from raywatch.record.reader import RunNotFound, find_run
+from testbed import Cluster, Node
+
+T = TypeVar("T")
+
+PATIENCE_S = 400.0
+# The test cluster turns these off to start sooner, which would slow Ray Train's restarts.
+_RAY_DEFAULTS = {"RAY_enable_worker_prestart": "1", "RAY_prestart_worker_first_driver": "1"}
+
+
+class RunEnded(Exception):
+    pass
+
+
+def fill(cluster: Cluster, nodes: int) -> None:
+    """Start worker nodes until there are that many."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: cluster.add_node(env=_RAY_DEFAULTS), range(nodes - len(cluster.nodes))))
+
+
+class Run:
+    """Subclasses start the job, and do for it what its users' own scripts would."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.folder = Path(tempfile.mkdtemp(dir=cluster.shared))
+        self.log = Log(self.folder)
+
+    def ended(self) -> bool:
+        raise NotImplementedError
+
+    def replace(self, node: Node) -> None:
+        """Called as soon as a worker's node has vanished."""
+
+    def give_notice(self, node: Node, seconds: float) -> None:
+        raise NotImplementedError
+
+    def warm(self) -> bool:
+        return True
+
+    def tidy(self) -> None:
+        """Called between faults, to clear away what the last one left."""
+
+    def start(self, node: Node, argv: list[Any], env: Mapping[str, str] | None = None) -> subprocess.Popen[Any]:
+        with (self.folder / "output.txt").open("a") as output:
+            return node.popen(argv, env, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT)
+
+    def steps(self, since: float = 0.0) -> list[Event]:
+        return self.log.read("step", since)
+
+    def step(self) -> int:
+        return reached(self.steps(), time.time())
+
+    def workers(self) -> dict[int, Event]:
+        """Each rank's latest step."""
+        return {event.rank: event for event in self.steps()}
+
+    def write(self, name: str, value: Any) -> None:
+        (self.folder / f"{name}.part").write_text(json.dumps(value))
+        (self.folder / f"{name}.part").rename(self.folder / name)
+
+    def order(self, action: str, point: str, rank: int | None, step: int = 0, except_on: str = "") -> None:
+        """Have a worker meet a fault when it next comes to `point`, at `step` or later."""
+        self.write(f"order-{point}", {"action": action, "rank": rank, "step": step, "except_on": except_on})
+
+    def vanish(self, address: str) -> None:
+        node = self.cluster.node_at(address)
+        node.vanish()
+        self.replace(node)
+
+    def wait(self, condition: Callable[[], T | None], what: str, timeout_s: float = PATIENCE_S) -> T:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            ended = self.ended()
+            if value := condition():
+                return value
+            if ended:
+                raise RunEnded(f"the run ended before {what}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited {timeout_s:g} s for {what}")
+            time.sleep(0.025)
+
+    def wait_for_steps(self, count: int = 1, timeout_s: float = PATIENCE_S) -> None:
+        """Until all workers are that many steps beyond the furthest so far."""
+        goal, now = self.step() + count - 1, time.time()
+        self.wait(lambda: all_past(self.steps(now), goal), f"step {goal + 1}", timeout_s)
+
+    def wait_for_rest(self) -> None:
+        """Until both workers train, and nothing else on their nodes or the free ones is still starting."""
+        self.wait_for_steps()
+        self.wait(lambda: self.warm() and self._quiet(), "the cluster to come to rest")
+
+    def _quiet(self) -> bool:
+        before = self._cpu_seconds()
+        time.sleep(1)
+        workers = {(event.address, event.pid) for event in self.workers().values()}
+        busy = {key for key, used in self._cpu_seconds().items() if used - before.get(key, 0) > 0.15}
+        return len(workers) == WORKERS and busy <= workers
+
+    def _cpu_seconds(self) -> dict[tuple[str, int], float]:
+        used = {}
+        for node in self.cluster.nodes:
+            for pid in node.processes():
+                if fields := process_stat(node, pid):
+                    used[node.address, pid] = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return used
+
+
+def process_stat(node: Node, pid: int) -> list[str]:
+    """The fields of /proc/PID/stat after the name. Empty if the process has ended."""
+    try:
+        fields = (node.root / f"proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+    return [] if fields[:1] == ["Z"] else fields
+
+
+class RayRun(Run):
+    """Under `FaultTolerantTrainer` with `watch` as its settings, or under `TorchTrainer` if that is None."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        job: str,
+        watch: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+        torch: Mapping[str, Any] | None = None,
+        **config: Any,
+    ) -> None:
+        super().__init__(cluster)
+        self._spares = (watch or {}).get("spares", 0)
+        config["folder"] = str(self.folder)
+        spec = {"job": job, "watch": watch, "env": env, "torch": torch or {}, "config": config}
+        argv = [sys.executable, "-m", "benchmarks.jobs.on_ray", json.dumps(spec)]
+        self.driver = self.start(cluster.head, argv, env)
+
+    def ended(self) -> bool:
+        return self.driver.poll() is not None
+
+    def give_notice(self, node: Node, seconds: float) -> None:
+        """Ray is told of a deadline a little before the real one, so that it can stop its workers while they answer."""
+        node.drain(seconds * 0.9)
+
+    def warm(self) -> bool:
+        return not self._spares or self.status().get("spares_ready", 0) >= self._spares
+
+    def tidy(self) -> None:
+        self.cluster.forget_vanished()
+
+    def status(self) -> dict[str, Any]:
+        try:
+            return find_run(str(self.folder / "run")).status()
+        except RunNotFound:
+            return {}
+
+    def incidents(self) -> list[dict[str, Any]]:
+        return self.status().get("incidents", [])
+
+    def finish(self, last_epoch: int | None = None) -> str:
+        """End the `epochs` job, by default in a moment. Returns the fingerprint of its weights."""
+        if last_epoch is None:
+            last_epoch = max((event.step for event in self.log.read("epoch")), default=0) + 2
+        self.write("last_epoch", last_epoch)
+        result = self.wait(lambda: self.log.read("result"), "its result")
+        self.wait(self.ended, "the driver's exit")
+        return result[0].note
