@@ -46,7 +46,12 @@ class Data:
     def __init__(self, seeds: dict[str, int], world_size: int) -> None:
         self._seeds, self._world_size = seeds, world_size
         self._plan = _Plan()
+        self._left: bytes | None = None
         self._twin: tuple[DataLoader, DataLoader] | None = None
+
+    def carried_into(self, epoch: int) -> LoaderState | None:
+        """A stateful loader as its last pass left it. After a `break`, a stream may go on from there."""
+        return None if self._left is None else LoaderState(epoch, 0, self._left)
 
     def open(self, data: Iterable, at: Position, saved: LoaderState | None) -> Pass:
         if isinstance(data, range):
@@ -91,27 +96,33 @@ class Data:
         reseed(self._seeds, Use.ITERATOR, epoch)
 
     def _open_stateful(self, loader: Any, at: Position, saved: LoaderState | None) -> Pass:
-        note = None
-        if at.batch and at.world_size != self._world_size:
+        note, resized = None, at.world_size != self._world_size
+        if at.batch and resized:
             note = "the number of workers has changed, so this loader's saved states do not fit: its epoch starts again"
             at = _rewound(at)
-        if saved is not None and (saved.epoch != at.epoch or saved.batch > at.batch):
+        if saved is not None and (saved.epoch != at.epoch or saved.batch > at.batch or resized):
             saved = None
 
         def items() -> Iterator[tuple[Any, LoaderState]]:
             if saved is not None:
                 loader.load_state_dict(pickle.loads(saved.pickled))
+            if saved is not None and not saved.batch:
+                iter(loader)  # stands for the last epoch's pass: a loader takes up its state only when iterated
+                self._begin_epoch(loader, at.epoch)
             batches = iter(loader)
             for number in count(saved.batch if saved else 0):
                 reseed(self._seeds, Use.LOAD, at.epoch, number)
                 try:
                     batch = next(batches)
                 except StopIteration:
+                    self._left = pickle.dumps(loader.state_dict())
                     return
                 if number >= at.batch:
-                    yield batch, LoaderState(at.epoch, number + 1, pickle.dumps(loader.state_dict()))
+                    self._left = pickle.dumps(loader.state_dict())
+                    yield batch, LoaderState(at.epoch, number + 1, self._left)
 
-        return Pass(at, (Item(batch, last, 0, state) for (batch, state), last in _with_last(items())), saved, note=note)
+        marked = (Item(batch, last, 0, state) for (batch, state), last in _with_last(items()))
+        return Pass(at, marked, saved or self.carried_into(at.epoch), note=note)
 
     def _open_indexed(self, loader: DataLoader, at: Position) -> Pass:
         note = None

@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
 
 class LoaderState(NamedTuple):
-    """A loader's pickled `state_dict`, from which `batch` is the next to come."""
+    """A loader's pickled `state_dict`, from which `batch` is the next to come. At 0, as the last epoch left it."""
 
     epoch: int
     batch: int

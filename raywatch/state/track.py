@@ -18,6 +18,8 @@ from raywatch.state.tether import Tether
 
 T = TypeVar("T")
 
+_count_graph_nodes = torch.autograd._get_sequence_nr  # grows with every forward pass that this thread makes
+
 
 def track(**objects: Any) -> "TrackedState":
     """Saves and restores these objects from now on. If the run is resuming, they are restored on return.
@@ -89,7 +91,7 @@ class TrackedState:
                     # With gradients left over from the last epoch, the checkpoint waits for the next update.
                     self._save_soon = self._accumulating
                     if not self._accumulating:
-                        self._vault.between_epochs(self._at)
+                        self._vault.between_epochs(self._at, self._data.carried_into(epoch))
                 self._in_epoch, self._epoch_has_loop = True, False
                 reseed(self._seeds, Use.EPOCH, epoch)
                 yield epoch
@@ -160,6 +162,7 @@ class TrackedState:
                 if not self._has_optimizer:
                     self._before_update()
                 reseed(seeds, Use.STEP, at.epoch, at.batch)
+                graph_nodes = _count_graph_nodes()
                 yield batch
                 fresh = self._count_update()
                 self._accumulating = not fresh
@@ -172,9 +175,10 @@ class TrackedState:
         except BaseException as error:
             if isinstance(error, GeneratorExit) and _left_on_purpose():
                 updated = self._count_update()
-                self._accumulating = not updated
+                unused = fresh and not updated and graph_nodes == _count_graph_nodes()  # a break at the top
+                self._accumulating = not updated and not (unused and at.batch > 0)
                 self._at = at._replace(step=self._step, batch=at.batch + 1)
-                vault.broke(unused=fresh and not updated)
+                vault.broke(unused)
                 self._leave_loop()
             else:
                 self._in_loop = False
@@ -226,7 +230,7 @@ class TrackedState:
         self._count_update()
         if self._at.loop != "steps" and self._at.inside:
             self._end_epoch()
-        self._vault.finish(self._at._replace(step=self._step, final=True))
+        self._vault.finish(self._at._replace(step=self._step, final=True), self._data.carried_into(self._at.epoch))
 
 
 class _Loop(Generic[T]):

@@ -44,6 +44,8 @@ class Vault:
         self._step = self._start_step = step
         self._update: tuple[float, float | None] | None = None  # when the running update began and ended
         self._kept: list[Snapshot] = []
+        self._unsent: Snapshot | None = None
+        """A checkpoint that waits until it is plain that the loop does not break off right after it."""
         self._copying = False
         self._size = self._measure()
         self._copy_s = 0.0005 + self._size / 1e9
@@ -54,6 +56,7 @@ class Vault:
     # The training thread.
 
     def before_update(self) -> None:
+        self._send_unsent()
         if self._group.side is not None:
             self._group.side.drain()  # the host runs ahead: the state is clean until the gradients have really come
         with self._changed:
@@ -69,17 +72,20 @@ class Vault:
             self._update = self._update[0], time.monotonic()
 
     def dirty(self, why: str) -> None:
+        self._send_unsent()
         with self._changed:
             self._live, self._why, self._update = None, why, None
 
     def raised(self) -> None:
         """The loop was left by an exception, so no boundary is coming. What is clean stays clean."""
+        self._send_unsent()
         self._update = None
 
     def broke(self, unused: bool) -> None:
         """`unused`: the loop broke off at once after the newest mark. Resumed there, it would run no step."""
         with self._changed:
             if unused:
+                self._unsent = None
                 self._kept = [kept for kept in self._kept if kept.position.key != self._marks.newest]
         self.dirty("the fault came after a break out of the loop")
 
@@ -106,9 +112,9 @@ class Vault:
             if self._link.holder:
                 self._keep(save and self._link.rank == 0)
 
-    def between_epochs(self, position: Position) -> None:
+    def between_epochs(self, position: Position, loader: LoaderState | None) -> None:
         self._group.refresh()
-        if self._mark(position, None):
+        if self._mark(position, loader):
             self.edge(save=True)
         self.dirty("the fault came between two epochs")
 
@@ -119,14 +125,14 @@ class Vault:
             self._timer.daemon = True
             self._timer.start()
 
-    def finish(self, position: Position) -> None:
+    def finish(self, position: Position, loader: LoaderState | None) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer.join()
         before = self._link.progress.enter(Phase.SAVING)
         timeout_s = 600 + self._size / 2e6
         self._group.refresh()
-        if self._mark(position, None) and self._link.rank == 0:
+        if self._mark(position, loader) and self._link.rank == 0:
             assert self._live is not None
             if self._size > SMALL_BYTES:  # the kept copy must outlive this one, so make room by waiting
                 self.saver.wait(timeout_s)
@@ -188,7 +194,7 @@ class Vault:
                 self._kept = [*self._kept, snapshot]
                 self._size = sum(array.data.size for array in arrays(snapshot.states))
                 if save:
-                    self.saver.submit(snapshot)
+                    self._unsent = snapshot
         except Exception as error:
             self._warn(error)
         finally:
@@ -204,6 +210,11 @@ class Vault:
                 return None
             old, self._kept = self._kept[0], self._kept[1:] if self._size <= SMALL_BYTES else []
             return old.states if self._halt is None and not self.saver.holds(old) else None
+
+    def _send_unsent(self) -> None:
+        if self._unsent is not None:
+            self.saver.submit(self._unsent)
+            self._unsent = None
 
     def _save_kept(self) -> None:
         for kept in self._kept[-1:]:

@@ -16,7 +16,7 @@ import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -149,6 +149,10 @@ class _Rank:
             self.fault = None
             self.fire(fault.kind)
 
+    def wait_for_storage(self):
+        with self.aside():
+            assert self.attachment().vault.saver.wait(120)
+
 
 class ThreadCrew:
     # Threads share the random generators, so only one rank computes at a time, with its own generators put in place.
@@ -218,8 +222,11 @@ class _ThreadRank(_Rank):
         super().__init__(rank, crew.world_size, crew._fault)
         self._crew, self._calls = crew, itertools.count()
 
+    def attachment(self):
+        return self._crew.attachments[self.rank]
+
     def track(self, **objects):
-        return TrackedState(Group(objects), self._crew.attachments[self.rank])
+        return TrackedState(Group(objects), self.attachment())
 
     def wrap(self, model):
         return model
@@ -385,6 +392,7 @@ class _SharedProgress(Progress):
 
 
 class _ProcessRank(_Rank):
+    attachment = staticmethod(worker.attachment)
     track = staticmethod(raywatch.track)
 
     def __init__(self, rank, world_size, fault, line):
@@ -403,7 +411,7 @@ class _ProcessRank(_Rank):
         return total / self.world_size
 
     def aside(self):
-        return suppress()
+        return nullcontext()
 
     def fire(self, kind):
         self._line.send(("fired", kind))

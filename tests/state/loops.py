@@ -26,20 +26,21 @@ class Augmented(Dataset):
 
 class Stream(IterableDataset):
     def __init__(self, size, rank):
-        self.size, self.rank, self.next = size, rank, None
+        self.size, self.rank, self.next, self.start = size, rank, 0, 0
 
     def __iter__(self):
-        self.next = self.next or 0
-        while self.next < self.size:
-            self.next += 1
-            yield Augmented(self.size)[self.next] + self.rank
-        self.next = None
+        self.next, self.start = self.start, 0
+        return (self.take() for _ in range(self.next, self.size))
+
+    def take(self):
+        self.next += 1
+        return Augmented(self.size)[self.next] + self.rank
 
     def state_dict(self):
         return {"next": self.next}
 
     def load_state_dict(self, state):
-        self.next = state["next"]
+        self.start = state["next"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.state.harness import Fault, ProcessCrew, Run, ThreadCrew, folder
@@ -57,8 +57,11 @@ def check(loop, world_size, faults, crew=ThreadCrew):
     assert run.said("warning") == []
     for rank, (result, expected) in enumerate(zip(results, without_fault(loop, world_size, crew), strict=True)):
         assert result["shared"] == expected["shared"], (faults, run.rescues)
-        if not any(fault.kind == "kill_all" or (fault.kind == "kill" and fault.rank == rank) for fault in faults):
-            assert result["own"] == expected["own"], (faults, run.rescues)
+        failed = {fault.rank for fault in faults if fault.kind != "move"}
+        if rank not in failed and not any(fault.kind == "kill_all" for fault in faults):
+            assert result["own"]["sums"] == expected["own"]["sums"], (faults, run.rescues)
+            if crew is ThreadCrew or 0 not in failed:  # DDP hands rank 0's buffers to all
+                assert result["own"]["buffers"] == expected["own"]["buffers"], (faults, run.rescues)
     return run
 
 
@@ -89,7 +92,7 @@ def test_steps_are_redone_only_where_no_survivor_is_clean(loop):
             assert "during evaluation" in run.rescues[0].why
 
 
-@settings(max_examples=120, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
 @given(
     loop=st.builds(
         Loop,

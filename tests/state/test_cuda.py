@@ -1,0 +1,46 @@
+import time
+
+import pytest
+import torch
+
+from raywatch.state import cuda
+from raywatch.state.tensors import HostCopy
+from tests.state.harness import Fault, ProcessCrew
+from tests.state.loops import Loop
+from tests.state.test_exactness import check
+
+
+@pytest.mark.parametrize(("mode", "unsafe"), [("0", False), ("1", True), ("2", True), ("3", False)])
+def test_which_nccl_modes_hide_an_abort(monkeypatch, mode, unsafe):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", mode)
+    assert cuda.aborts_look_finished() == unsafe
+
+
+@pytest.mark.gpu
+def test_copies_keep_values_whatever_the_layout():
+    side = cuda.SideStream({torch.device("cuda", 0)})
+    image = torch.randn(2, 3, 4, 5, device="cuda")
+    large = torch.randn(cuda.STAGING_BYTES + 3, device="cuda", dtype=torch.bfloat16)
+    tensors = [image, image.to(memory_format=torch.channels_last), image[:, ::2], image.sum(), image[:0], large]
+    side.drain()
+    for tensor in tensors:
+        assert torch.equal(HostCopy(side, time.monotonic() + 60)(tensor).tensor(), tensor.cpu())
+
+
+@pytest.mark.gpu
+def test_a_busy_compute_stream_blocks_neither_the_copy_nor_the_deadline():
+    side, weights = cuda.SideStream({torch.device("cuda", 0)}), torch.ones(1000, device="cuda")
+    side.drain()
+    torch.cuda._sleep(20_000_000_000)  # about ten seconds, in place of a stuck collective
+    (busy,) = side.record()
+    assert HostCopy(side, time.monotonic() + 60)(weights).tensor().sum() == 1000
+    with pytest.raises(TimeoutError):
+        cuda.wait_for(busy, time.monotonic() + 0.01)
+    side.drain()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [Fault("kill", 1, "forward", 1, 2), Fault("kill", 0, "evaluation", 1)], ids=str)
+def test_a_run_on_a_gpu_ends_like_one_without_a_fault(fault):
+    loop = Loop(device="cuda", data="ray", batch_norm=True, evaluate=True)
+    assert check(loop, 2, [fault], ProcessCrew).rescues[0].source in ("rescue", "kept_copy")

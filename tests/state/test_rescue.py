@@ -1,0 +1,177 @@
+"""Whom the keeper takes the state from, when ranks and messages fail."""
+
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+import pytest
+import torch
+
+from raywatch.state.group import Group, Mark
+from raywatch.state.marks import Marks, stride_for
+from raywatch.state.messages import Give, Halt, Received, Saving, Written
+from raywatch.state.snapshot import Position
+from raywatch.state.store import Store
+from tests.state.harness import PATIENT, Fault, Run, ThreadCrew, wait_until
+from tests.state.loops import Loop
+from tests.state.test_exactness import without_fault
+
+MIDDLE = Fault("kill", 2, "forward", 1, 2)
+
+
+def crew_that(mishandle):
+    """`mishandle(rank, request)` returns a future to use instead of the real one, or None."""
+
+    class Crew(ThreadCrew):
+        def ask(self, rank, request):
+            return mishandle(rank, request) or super().ask(rank, request)
+
+    return Crew
+
+
+def failed():
+    future = Future()
+    future.set_exception(ConnectionError())
+    return future
+
+
+def assert_ends_well(run, world_size=3, progressed=True):
+    assert run.finish(Loop(), world_size, progressed)[0]["shared"] == without_fault(Loop(), world_size)[0]["shared"]
+
+
+@pytest.mark.parametrize("mishap", [Future, failed], ids=["goes silent", "dies"])
+@pytest.mark.parametrize("request_type", [Halt, Give])
+def test_another_donor_steps_in(storage, mishap, request_type):
+    donors = []
+
+    def mishandle(rank, request):
+        if rank == 0 and isinstance(request, request_type):
+            return mishap()
+        donors.extend([rank] if isinstance(request, Give) else [])
+
+    run = Run(storage, crew=crew_that(mishandle), deadlines=replace(PATIENT, other_answers_s=1, copy_s=3))
+    rescue = run.fail(Loop(), 3, MIDDLE)
+    assert (rescue.step, rescue.source, donors) == (7, "rescue", [1])
+    assert_ends_well(run)
+
+
+def test_a_silent_blamed_rank_is_not_waited_for(storage):
+    silent = crew_that(lambda rank, request: Future() if rank == 2 and isinstance(request, Halt) else None)
+    forever = replace(PATIENT, first_answer_s=1e4, other_answers_s=1e4, last_resort_s=1e4, blamed_s=0.01)
+    assert Run(storage, crew=silent, deadlines=forever).fail(Loop(), 3, MIDDLE).step == 7
+
+
+def test_a_blamed_rank_gives_at_most_its_kept_copy(storage):
+    rescue = Run(storage).fail(Loop(), 1, Fault("raise", 0, "forward", 0, 4))
+    assert (rescue.step, rescue.source) == (4, "kept_copy")
+    assert "no healthy worker" in rescue.why
+
+
+def test_with_no_step_there_is_nothing_to_rescue_or_write(storage):
+    run = Run(storage)
+    rescue = run.fail(Loop(), 2, Fault("raise", 0, "forward", 0, 0))
+    assert (rescue.step, rescue.source, run.keeper.newest_checkpoint()) == (None, "nothing", None)
+
+
+def test_rescued_state_outlives_all_workers_and_storage_over_several_attempts(storage, monkeypatch):
+    run, release, write = Run(storage), threading.Event(), Store.write
+    monkeypatch.setattr(Store, "write", lambda *args: (args[2] != "rescue" or release.wait(120)) and write(*args))
+    run.fail(Loop(), 3, MIDDLE)
+    for _ in range(2):
+        assert run.fail(Loop(), 3, Fault("kill_all", 0, "above", 1)).step == run.keeper.start_step == 7
+    assert 7 not in run.saved_steps()
+    release.set()
+    assert_ends_well(run)
+    assert 7 in run.saved_steps()
+
+
+def test_the_controller_lets_go_once_the_state_is_written_and_training_has_moved_on(storage):
+    run = Run(storage)
+    run.fail(Loop(), 3, MIDDLE)
+    run.keeper.flush(120)
+    run.keeper.tick(7, 0.1)
+    assert run.keeper.rescue([], set(), 0).source == "rescue"
+    run.keeper.tick(8, 0.1)
+    assert run.keeper.rescue([], set(), 0).source == "checkpoint"
+    assert_ends_well(run)
+    assert run.keeper.start_step == 7
+
+
+def test_an_attempt_without_progress_falls_back_to_the_checkpoint_before(storage):
+    run = Run(storage)
+    for epoch in (0, 1):
+        run.fail(Loop(), 3, Fault("kill", 2, "forward", epoch, 2))
+    run.fail(Loop(), 3, Fault("raise", 2, "forward", 1, 2))
+    assert_ends_well(run, progressed=False)
+    assert run.keeper.start_step in (2, 5)  # 5 if the end of the first epoch was written before the second fault
+    assert "going back" in run.said("note")[0]
+
+
+def test_the_only_state_there_is_is_never_given_up(storage):
+    run = Run(storage)
+    run.fail(Loop(), 3, Fault("kill", 2, "forward", 0, 2))
+    run.fail(Loop(), 3, Fault("raise", 2, "forward", 0, 2))
+    assert_ends_well(run, progressed=False)
+    assert run.keeper.start_step == 2
+
+
+def test_non_finite_weights_are_never_rescued(storage):
+    def diverging(me):
+        model = torch.nn.Linear(1, 1)
+        model.mask = torch.nn.Parameter(torch.tensor(-torch.inf), requires_grad=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = me.track(model=model, optimizer=optimizer)
+        for epoch in state.epochs(2):
+            me.wait_for_storage()
+            for batch in state.batches(range(4)):
+                me.point("top", epoch, batch)
+                model.weight.grad = me.mean(torch.full((1, 1), torch.nan if epoch else 1.0))
+                optimizer.step()
+
+    rescue = Run(storage).fail(diverging, 2, Fault("kill", 1, "top", 1, 2))
+    assert rescue.step == 4 and "not finite" in rescue.why
+
+
+def test_after_a_rescue_no_worker_updates(storage):
+    run = Run(storage)
+    crew = run.start(Loop(epochs=10**6), 2)
+    wait_until(lambda: crew.step() > 3)
+    rescue = run.keeper.rescue([0, 1], set(), patience_s=60)
+    with pytest.raises(AssertionError):
+        wait_until(lambda: crew.step() != rescue.step, timeout_s=0.3)
+    crew.kill()
+
+
+def test_lost_messages_lose_no_checkpoint(storage):
+    lost = set()
+
+    def first_time(message):
+        return (
+            isinstance(message, (Saving, Written, Received))
+            and type(message) not in lost
+            and not lost.add(type(message))
+        )
+
+    run = Run(storage, crew=crew_that(lambda rank, request: failed() if first_time(request) else None))
+    receive = run.keeper.receive
+    run.keeper.receive = lambda rank, message: first_time(message) or receive(rank, message)
+    run.finish(Loop(epochs=1), 2)
+    assert (run.saved_steps(), len(lost)) == ([5], 3)
+
+
+def test_only_holders_and_the_donor_copy_parameters(storage, monkeypatch):
+    copiers, copy = [], Group.copy
+    monkeypatch.setattr(Group, "copy", lambda self, *args: copiers.append(self) or copy(self, *args))
+    run = Run(storage)
+    run.fail(Loop(), 4, MIDDLE)
+    assert set(copiers) == {run.crew.attachments[rank].vault._group for rank in (0, 1)}
+
+
+def test_a_mark_is_remembered_for_four_strides():
+    marks = Marks()
+    for step in range(1, 600):
+        marks.add(Mark(Position(step), {}, None, []))
+        for stride in (1, 2, 8, 64):
+            for earlier in range(step - step % stride, max(0, step - 4 * stride), -stride):
+                assert marks.find(Position(earlier).key), (step, earlier)
+    assert [stride_for(steps) for steps in (0, 0.3, 1, 1.1, 4, 5)] == [1, 1, 1, 2, 4, 8]
