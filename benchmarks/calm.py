@@ -12,7 +12,8 @@ from collections.abc import Iterator
 
 from benchmarks.results import Results, Sample, parser
 from benchmarks.runs import RayRun, fill
-from testbed import Cluster
+from testbed import Cluster, Node
+from testbed.network import ADDRESSES
 
 CUT_EVERY_S = 40
 
@@ -30,7 +31,31 @@ def load(processes: int) -> Iterator[None]:
             spinner.wait()
 
 
-def describe(run: RayRun, began: float, cuts: int, loads: list[float]) -> Sample:
+class Cutter:
+    """Cuts a node off for a second, by routing its traffic through a machine that does not exist.
+
+    `Node.cut` and `Node.mend` each start a process, which under load stretches one second to several.
+    """
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._shells = {node: node.popen(["ip", "-batch", "-"], stdin=subprocess.PIPE, text=True) for node in nodes}
+        self.lengths_s: list[float] = []
+
+    def cut(self, node: Node) -> None:
+        began = time.monotonic()
+        self._route("add", node)
+        time.sleep(1)
+        self._route("delete", node)
+        self.lengths_s.append(time.monotonic() - began)
+
+    def _route(self, verb: str, node: Node) -> None:
+        for peer in self._shells.keys() - {node}:
+            for source, target in ((node, peer), (peer, node)):
+                command = f"route {verb} {target.address} via {ADDRESSES[-1]}"
+                print(command, file=self._shells[source].stdin, flush=True)
+
+
+def describe(run: RayRun, began: float, cuts: list[float], loads: list[float]) -> Sample:
     status = run.status()
     return {
         "began": round(began),
@@ -39,7 +64,8 @@ def describe(run: RayRun, began: float, cuts: int, loads: list[float]) -> Sample
         "restarts": len(status["attempts"]) - 1,
         "incidents": [incident["summary"] for incident in status["incidents"]],
         "warnings": [warning["message"] for warning in status["warnings"]],
-        "trials": {**Counter(event.note for event in run.log.read("trial")), "network cut for 1 s": cuts},
+        "trials": {**Counter(event.note for event in run.log.read("trial")), "network cut for 1 s": len(cuts)},
+        "longest_cut_s": max(cuts),
         "load": round(statistics.fmean(loads), 1),
         "worst_load": round(max(loads), 1),
         "ended_early": run.ended(),
@@ -58,21 +84,19 @@ def main(argv: list[str] | None = None) -> int:
     spinners = 0 if options.no_load else 2 * len(os.sched_getaffinity(0))
     with Cluster(nodes=0) as cluster:
         fill(cluster, 3)
+        nodes = [cluster.head, *cluster.nodes]
+        cutter = Cutter(nodes)
         # With a spare, a tracked run has the shortest timeouts.
         run = RayRun(cluster, "epochs", watch={"spares": 1}, uneven=True)
         run.wait_for_steps()
-        began, cuts, loads = time.time(), 0, []
+        began, loads = time.time(), []
         with load(spinners):
             while True:
                 time.sleep(chance.uniform(0.5, 1.5) * CUT_EVERY_S)
-                node = chance.choice([cluster.head, *cluster.nodes])
-                node.cut()
-                time.sleep(1)
-                node.mend()
-                cuts += 1
+                cutter.cut(chance.choice(nodes))
                 time.sleep(5)  # for a false alarm to show
                 loads.append(os.getloadavg()[0])
-                sample = {**describe(run, began, cuts, loads), "spinners": spinners}
+                sample = {**describe(run, began, cutter.lengths_s, loads), "spinners": spinners}
                 results.add(sample, replacing="began")
                 print(f"{sample['minutes']:.1f} min: step {sample['steps']}, {sample['restarts']} restarts", flush=True)
                 if sample["minutes"] >= options.minutes or sample["ended_early"]:

@@ -39,6 +39,7 @@ class Run:
         self.cluster = cluster
         self.folder = Path(tempfile.mkdtemp(dir=cluster.shared))
         self.log = Log(self.folder)
+        self._chores: list[tuple[Callable[[], object], Callable[[], object]]] = []
 
     def ended(self) -> bool:
         raise NotImplementedError
@@ -82,9 +83,16 @@ class Run:
         node.vanish()
         self.replace(node)
 
+    def when(self, condition: Callable[[], object], action: Callable[[], object]) -> None:
+        """Act once, during whichever `wait` finds the condition true."""
+        self._chores.append((condition, action))
+
     def wait(self, condition: Callable[[], T | None], what: str, timeout_s: float = PATIENCE_S) -> T:
         deadline = time.monotonic() + timeout_s
         while True:
+            for chore in [chore for chore in self._chores if chore[0]()]:
+                self._chores.remove(chore)
+                chore[1]()
             ended = self.ended()
             if value := condition():
                 return value
@@ -93,6 +101,9 @@ class Run:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"waited {timeout_s:g} s for {what}")
             time.sleep(0.025)
+
+    def wait_until_time(self, moment: float) -> None:
+        self.wait(lambda: time.time() >= moment, "its time was up", moment - time.time() + PATIENCE_S)
 
     def wait_for_steps(self, count: int = 1, timeout_s: float = PATIENCE_S) -> None:
         """Until all workers are that many steps beyond the furthest so far."""

@@ -12,7 +12,7 @@ WORKERS = 2
 
 class Event(NamedTuple):
     kind: str
-    """ "step" (finished), "saved" (a checkpoint), "dropped" (a step given up), "fault", or a job's own."""
+    """Such as "step" (one has finished), "saved" (a checkpoint) or "fault"."""
     rank: int
     step: int
     """The number of steps finished."""
@@ -76,6 +76,7 @@ def downtime(steps: Sequence[Event], fault: Event, noticed_at: float | None) -> 
         "detection_s": None if noticed is None else noticed - began,
         "restart_s": running - (began if noticed is None else noticed),
         "redo_s": ended - running,
+        "first_worker_s": min(event.time for event in after if event.step > fault.step) - began,
         **_waste(steps, fault.step, began, ended),
     }
 

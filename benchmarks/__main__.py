@@ -1,0 +1,19 @@
+"""Takes every measurement on the test cluster anew, then writes the report. It needs root and about four hours."""
+
+import argparse
+import sys
+
+from benchmarks import calm, downtime, goodput, healthy, report, soak
+from benchmarks.results import FOLDER
+
+
+def main() -> int:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--results", default=FOLDER, help="the folder of results")
+    where = ["--results", str(flags.parse_args().results)]
+    failures = [benchmark.main([*where, "--fresh"]) for benchmark in (downtime, goodput, healthy, soak, calm)]
+    return max(*failures, report.main(where))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

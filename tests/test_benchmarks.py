@@ -1,0 +1,125 @@
+import pytest
+
+from benchmarks import chaos, faults, goodput, report, soak, steps, tables
+from benchmarks.results import ROOT, Results
+from benchmarks.runs import RayRun
+from benchmarks.steps import Event
+from tests.runs.harness import assert_nothing_left
+
+
+def stretch(first, last, began, pid=1, ranks=(0, 1)):
+    """Steps `first` to `last` of 0.1 s each, the first of which ends at `began`."""
+    numbers = range(first, last + 1)
+    return [Event("step", rank, n, began + (n - first) / 10, f"node-{rank}", pid) for n in numbers for rank in ranks]
+
+
+BEFORE = stretch(1, 60, began=0.1)
+FAULT = Event("fault", 1, 60, 6.001)
+
+
+def test_downtime_is_split_into_detection_restart_and_redone_work():
+    figures = steps.downtime(BEFORE + stretch(11, 70, began=16, pid=2), FAULT, noticed_at=8)
+    assert figures == pytest.approx(
+        {
+            "downtime_s": 15,
+            "detection_s": 2,
+            "restart_s": 8,
+            "redo_s": 5,
+            "first_worker_s": 15,
+            "steps_redone": 50,
+            "batches_missed": 0,
+        }
+    )
+
+
+def test_downtime_has_no_end_while_work_is_being_redone():
+    assert steps.downtime(BEFORE + stretch(11, 60, began=16, pid=2), FAULT, None) is None
+
+
+def test_a_peer_that_logs_its_step_just_after_the_fault_has_not_restarted():
+    late = Event("step", 0, 60, 6.002, "node-0", 1)
+    log = [*BEFORE[:-2], BEFORE[-1], late, *stretch(61, 61, 7, 2, ranks=[1]), *stretch(61, 61, 7.5, 2, ranks=[0])]
+    figures = steps.downtime(log, FAULT, None)
+    assert (figures["restart_s"], figures["redo_s"], figures["steps_redone"]) == pytest.approx((1.5, 0, 0))
+
+
+def test_a_survivor_that_trains_on_alone_does_not_end_the_downtime():
+    log = BEFORE + stretch(61, 80, began=7, ranks=[0]) + stretch(81, 90, began=9, pid=2)
+    figures = steps.downtime(log, FAULT, None)
+    assert figures["detection_s"] is None
+    assert (figures["downtime_s"], figures["first_worker_s"], figures["batches_missed"]) == pytest.approx((3, 1, 20))
+
+
+@pytest.mark.parametrize(
+    ("after", "lost_s"),
+    [
+        (stretch(61, 400, began=6.1), 0.1),
+        (stretch(61, 400, began=7, pid=2), 1),
+        (stretch(61, 330, began=6.1) + stretch(321, 400, began=45, pid=2), 13),
+    ],
+    ids=["no pause", "an early move", "a restart that outlasts the notice"],
+)
+def test_a_notice_costs_all_the_time_lost_over_it(after, lost_s):
+    assert steps.lost_over_notice(BEFORE + after, 6.05, 36.05)["downtime_s"] == pytest.approx(lost_s)
+
+
+def test_goodput_counts_a_step_once_and_by_half_without_one_worker():
+    assert steps.goodput(BEFORE + stretch(11, 100, began=11, pid=2), 0, 20) == pytest.approx(0.5)
+    assert steps.goodput(BEFORE + stretch(61, 100, began=6.1, ranks=[0]), 0, 10.01) == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_half_written_line_is_read_once_it_is_whole(tmp_path):
+    log = steps.Log(tmp_path)
+    (tmp_path / "events.jsonl").write_text('["step", 0, 1, 1.0]\n["step", 1,')
+    assert len(log.read("step")) == 1
+    with (tmp_path / "events.jsonl").open("a") as file:
+        file.write(" 1, 1.0]\n")
+    assert [event.rank for event in log.read("step")] == [0, 1]
+
+
+def test_seeded_faults_are_the_same_each_time_and_of_every_kind():
+    drawn = [fault for burst in chaos.draw(0, 100) for fault in burst]
+    assert chaos.draw(0, 100) == chaos.draw(0, 100) != chaos.draw(1, 100)
+    assert len(drawn) == 100
+    assert {fault.kind for fault in drawn} == set(chaos.CAUSES)
+    assert {fault.moment for fault in drawn} == {"any", "checkpoint", *chaos.DURING_RESTART}
+    assert [second // 60 for second, _, _ in goodput.schedule(0, 15)] == list(range(15))
+
+
+def test_a_verdict_on_the_wrong_rank_is_not_right():
+    incident = {"cause": "hang", "ranks": [0], "summary": "rank 0 hung", "downtime_s": 3, "steps_redone": 0}
+    records, strays = soak.judge([chaos.Fault("freeze", 1, "any", 0)], [incident])
+    assert (records[0]["right"], strays) == (False, ["hang [0]: rank 0 hung"])
+
+
+def test_the_report_shows_what_was_measured_and_nothing_else(tmp_path):
+    def add(contender, fault="crash", outcome="recovered", rehearsal=False, **figures):
+        cell = {"contender": contender, "fault": fault, "outcome": outcome, "rehearsal": rehearsal, "parallel": 1}
+        Results(tmp_path, "downtime").add({**cell, **figures})
+
+    for seconds in (1.0, 2.0, 5.0):
+        add("raywatch", downtime_s=seconds)
+    add("raywatch", downtime_s=99.0, rehearsal=True)
+    add("ray-tuned", downtime_s=16.0)
+    add("ray-default", "deadlock", "still stuck", after_s=200)
+    page = tmp_path / "page.md"
+    page.write_text((ROOT / "docs" / "benchmarks.md").read_text())
+    report.main(["--results", str(tmp_path), "--page", str(page)])
+    text = page.read_text()
+    assert "| **2.0** / 5.0 (n=3) |" in text
+    assert "still stuck after 200 s (1 of 1)" in text
+    assert "| 12 times less | 8.0 | **no** |" in text
+    assert f"<!-- goodput -->\n{tables.NOTHING}\n" in text
+    assert all(f"<!-- /{name} -->" in text for name in tables.SECTIONS)
+    assert report.fill_in(text, tmp_path) == text
+    assert "<svg" in (tmp_path / "downtime.svg").read_text()
+
+
+def test_a_crash_is_measured_on_a_real_cluster(cluster):
+    run = RayRun(cluster, "tracked", watch={}, steps=15)
+    sample = faults.measure(run, "crash", at_step=5, cap_s=300, notice_s=0)
+    assert (sample["outcome"], sample["steps_redone"], sample["batches_missed"]) == ("recovered", 0, 0)
+    assert sample["downtime_s"] == pytest.approx(sample["detection_s"] + sample["restart_s"] + sample["redo_s"])
+    assert run.driver.wait(300) == 0
+    assert [(incident["cause"], incident["ranks"]) for incident in run.incidents()] == [("process_killed", [1])]
+    assert_nothing_left(cluster)
