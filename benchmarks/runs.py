@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from benchmarks.steps import WORKERS, Event, Log, all_past, reached
 from raywatch.record.reader import RunNotFound, find_run
 from testbed import Cluster, Node
@@ -28,8 +30,14 @@ class RunEnded(Exception):
 
 def fill(cluster: Cluster, nodes: int) -> None:
     """Start worker nodes until there are that many."""
+
+    # On a loaded machine `ray start` may run out of time, which must not end a long session.
+    @retry(retry=retry_if_exception_type(RuntimeError), stop=stop_after_attempt(3), reraise=True)
+    def add(_: int) -> None:
+        cluster.add_node(env=_RAY_DEFAULTS)
+
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: cluster.add_node(env=_RAY_DEFAULTS), range(nodes - len(cluster.nodes))))
+        list(pool.map(add, range(nodes - len(cluster.nodes))))
 
 
 class Run:
