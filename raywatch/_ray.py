@@ -3,7 +3,7 @@
 import ray
 from ray._private import ray_constants, services, state, worker
 from ray._private.accelerators import get_all_accelerator_resource_names
-from ray._raylet import GcsClient
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 
 SUPPORTED_VERSION = "2.61"
@@ -34,6 +34,12 @@ def can_autoscale() -> bool:
     return bool(state.get_max_resources_from_cluster_config())
 
 
+def cpu_is_awaited() -> bool:
+    """A task or an actor is waiting for a CPU."""
+    requests = get_cluster_resource_state(worker.global_worker.gcs_client).pending_resource_requests
+    return any(each.request.resources_bundle.get("CPU") for each in requests)
+
+
 def accelerator_names() -> set[str]:
     return get_all_accelerator_resource_names()
 
@@ -49,7 +55,7 @@ def drain_own_node(address: str | None, deadline_s: float, message: str) -> None
     if not node_ids:
         raise RuntimeError("no Ray node runs on this machine")
     try:
-        client = GcsClient(address=services.canonicalize_bootstrap_address_or_die(address))
+        client = ray._raylet.GcsClient(address=services.canonicalize_bootstrap_address_or_die(address))
         reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
         replies = [client.drain_node(node_id, reason, message, int(deadline_s * 1000)) for node_id in node_ids]
     except Exception as error:

@@ -25,7 +25,7 @@ class _NoDatasets(DatasetsCallback):
     """Ray starts an actor to manage the datasets even where there are none."""
 
     def __init__(self, original: DatasetsCallback) -> None:
-        vars(self).update(vars(original))
+        self.__dict__ = dict(vars(original))
 
     def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
         return {"dataset_shard_provider": [_NoShards()] * len(workers)}

@@ -49,7 +49,7 @@ class ReportedCheckpoints:
         self._writer.submit(self._write, checkpoint.path, manager._save_state())
 
     def pass_over_damaged(self, manager: Any, unreadable: bool) -> int:
-        """Blocks. Returns the step of the checkpoint to resume from. `unreadable` says that the newest failed to load."""
+        """Blocks. Returns the step of the checkpoint to resume from. `unreadable`: the newest failed to load."""
         self.flush()
         while result := manager.latest_checkpoint_result:
             path = result.checkpoint.path

@@ -1,4 +1,4 @@
-"""Ray Train's controller. It keeps its states, callbacks and reports; the supervisor decides when attempts begin and end."""
+"""Ray Train's controller. It keeps its states, callbacks and reports; the supervisor begins and ends attempts."""
 
 import asyncio
 import contextlib
@@ -40,6 +40,9 @@ class _StartFailed(Exception):
 
 
 class WatchedController(Commands, TrainController):
+    _worker_group: Any
+    _return_value: Any
+
     def __init__(self, config: WatchConfig, actor_name: str, nccl_settings: dict[str, str], **arguments: Any) -> None:
         context = arguments["train_run_context"]
         self._run = run = WatchedRun(context, config, actor_name, nccl_settings)
@@ -78,7 +81,11 @@ class WatchedController(Commands, TrainController):
     async def abort(self) -> None:
         if not self.get_state().is_terminal():
             await self._close("stopped", "the driver stopped it")
-            await super().abort()
+            try:
+                await super().abort()
+            finally:
+                # Ray's exit would wait for `run`, which never returns now, and the run's name would stay taken.
+                ray.kill(ray.get_runtime_context().current_actor)
 
     async def run(self) -> None:
         await super().run()
@@ -144,7 +151,8 @@ class WatchedController(Commands, TrainController):
         )
         callbacks = self._worker_group_callbacks_to_propagate
         group = SeatedGroup(self._train_run_context, context, callbacks, attempt, self._barriers)
-        starting, judged = spawn(self._start_group(group)), asyncio.wrap_future(attempt.verdict)
+        starting: asyncio.Future[Any] = spawn(self._start_group(group))
+        judged: asyncio.Future[Any] = asyncio.wrap_future(attempt.verdict)
         await asyncio.wait([starting, judged], return_when=asyncio.FIRST_COMPLETED)
         if starting.done() and not starting.exception():
             self._worker_group = group

@@ -26,11 +26,10 @@ def note_error(attempt: Attempt, rank: int | None, error: ShippedError | BaseExc
     """`rank` is None for an error of the start as a whole."""
     if isinstance(error, ShippedError):
         return attempt.note_failure(rank, error.raised)
-    if isinstance(error, WorkerHealthCheckFailedError):
-        error = error.health_check_failure
-    if rank is not None and isinstance(error, ActorDiedError | OutOfMemoryError) and not _failed_to_load(error):
-        return attempt.note_death(rank, f"{type(error).__name__}: {error}")
-    attempt.note_failure(rank, _read(error))
+    inner: BaseException = error.health_check_failure if isinstance(error, WorkerHealthCheckFailedError) else error
+    if rank is not None and isinstance(inner, ActorDiedError | OutOfMemoryError) and not _failed_to_load(inner):
+        return attempt.note_death(rank, f"{type(inner).__name__}: {inner}")
+    attempt.note_failure(rank, _read(inner))
 
 
 def _read(error: BaseException) -> Raised:
@@ -44,7 +43,7 @@ def _read(error: BaseException) -> Raised:
     if isinstance(error, WorkerHealthCheckTimeoutError):
         return describe(error, Cause.HANG)
     if isinstance(error, RayTaskError):
-        return Raised(clip(error.traceback_str, 30_000), describe(error.cause).headline)
+        return Raised(clip(str(error), 30_000), describe(error.cause).headline)
     return describe(error)
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections import deque
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -88,7 +87,7 @@ class SeatedGroup(WorkerGroup):
                     self.tags.append(status.tag)
                 self.had_finished |= status.had_finished
                 self.more_soon |= bool(status.training_report) or (status.ending and status.running)
-                statuses[rank] = replace(status, preemption_info=None)  # The supervisor plans the move.
+                status.preemption_info = None  # The supervisor plans the move.
             elif status.error is not None:
                 self.errors.setdefault(rank, status.error)
                 statuses[rank] = WorkerStatus(running=True)

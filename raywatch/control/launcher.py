@@ -29,7 +29,7 @@ class Launcher:
             **bundle_to_remote_args(halves if self.shares_seat else accelerators),
         )(WatchedWorker)
 
-    def launch(self, seat: Seat) -> tuple[Any, Any]:
+    def launch(self, seat: Seat) -> tuple[Any, Any, Any]:
         strategy = PlacementGroupSchedulingStrategy(seat.group, seat.index)
         actor = self._actor_class.options(scheduling_strategy=strategy).remote(self._settings)
-        return actor, actor.warm.remote()
+        return actor, actor.__ray_ready__.remote(), actor.warm.remote()

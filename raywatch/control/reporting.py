@@ -1,7 +1,6 @@
 """The worker's side of `ray.train.report` and its kin: the same calls, made visible to the watch."""
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +19,6 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
     def __init__(self, progress: Progress, checkpoint_step: int, ring: Callable[[], None]) -> None:
         self._progress, self._checkpoint_step, self._ring = progress, checkpoint_step, ring
         self._last: ReportTag = (-2, 0)
-        self._reporter: int | None = None
         self.tags: deque[ReportTag] = deque()
 
     def report(self, *arguments: Any, **keywords: Any) -> None:
@@ -28,9 +26,8 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         step = -1 if progress.tracked and progress.phase is Phase.SETUP else progress.step
         tag = (step, self._last[1] + 1 if step == self._last[0] else 0)
         self.tags.append(tag)
-        self._reporter = threading.get_ident()
         try:
-            with progress.during(Phase.REPORT):
+            with progress.during(Phase.SAVING):
                 super().report(*arguments, **keywords)
         except BaseException:
             self.tags.pop()
@@ -39,10 +36,9 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         self._ring()
 
     @contextlib.contextmanager
-    def on_checkpoint_transfer(self) -> Iterator[None]:
-        # An upload in the background keeps nobody waiting.
-        waits = threading.get_ident() == self._reporter
-        with self._progress.during(Phase.SAVING) if waits else contextlib.nullcontext():
+    def on_checkpoint_sync(self) -> Iterator[None]:
+        """This is the part of a report that waits for the other ranks. The rest waits for storage or the controller."""
+        with self._progress.during(Phase.REPORT):
             yield
 
     def get_checkpoint(self) -> Any:

@@ -25,7 +25,6 @@ from raywatch.state.reach import leave_marker
 T = TypeVar("T")
 
 _TRACKED_CHECKPOINTS = 3
-_LONGEST_PAUSE_S = 1500.0
 
 
 class SecondWriter(RuntimeError):
@@ -59,7 +58,7 @@ class WatchedRun:
         threading.Thread(target=self._loop.run_forever, name="raywatch-supervisor", daemon=True).start()
         self.supervisor: Supervisor
 
-    async def start(self, selector: dict[str, str] | None, on_notice: Callable[[PreemptionInfo], None]) -> None:
+    async def start(self, selector: dict[str, str] | None, on_notice: Callable[[PreemptionInfo], object]) -> None:
         """`selector` comes from a callback, and replaces those of the `ScalingConfig`."""
         context, config = self._context, self._config
         scaling, failures = context.scaling_config, context.run_config.failure_config
@@ -87,7 +86,7 @@ class WatchedRun:
             failures.preemption_grace_s,
         )
         # A pause must end before the peers' collective times out.
-        pause_limit_s = min(0.8 * context.backend_config.timeout_s, _LONGEST_PAUSE_S)
+        pause_limit_s = 0.8 * context.backend_config.timeout_s
         marker = self._leave_marker()
         settings = Settings(
             context.run_id, resources.get("CPU", 0), self.storage, marker, pause_limit_s, config.post_mortem

@@ -188,7 +188,7 @@ class WatchedWorker(RayTrainWorker):
         self._tell(None)
 
     def _fail(self, error: BaseException) -> None:
-        """Never returns. The thread stays as it is, so that its state can be rescued and Ray logs no follow-on error."""
+        """Never returns. The thread stays, so that its state can be rescued and Ray logs no follow-on error."""
         self._failure = ShippedError.of(error)
         self._progress.enter(Phase.FAILED)
         self._ring()

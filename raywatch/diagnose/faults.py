@@ -67,10 +67,9 @@ def judge_exits(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     if not deaths:
         return None
     first, cause, how, evidence = min(deaths, key=lambda death: death[1] in _SYMPTOMS)
-    if cause in _SYMPTOMS and any(rank.node.silent_s > limits.silence_s / 2 for rank in snapshot.ranks):
-        # NCCL aborts a survivor when its peer goes. The silence may yet turn out to be the cause.
-        if snapshot.stalled_s < 2 * limits.silence_s:
-            return None
+    silence = any(rank.node.silent_s > limits.silence_s / 2 for rank in snapshot.ranks)
+    if cause in _SYMPTOMS and silence and snapshot.stalled_s < 2 * limits.silence_s:
+        return None  # NCCL aborts a survivor when its peer goes, so the silence may yet turn out to be the cause.
     ranks = [rank for rank, other, _, _ in deaths if other is cause]
     remedy = Remedy.RESTART if first.gpu_error else _REMEDIES.get(cause, Remedy.RESTART)
     return Verdict(cause, remedy, numbers(ranks), f"{name(ranks)} died {_when(snapshot)}: {how}", evidence)

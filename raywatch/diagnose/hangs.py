@@ -156,8 +156,7 @@ def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Ve
     if verdict := _judge_cut(snapshot, step):
         return verdict
     if not inside and not done:
-        # All are in report, so it is the controller that they wait for: a slow callback, or slow storage.
-        summary = f"all ranks have waited {snapshot.stalled_s:.0f} s in report {step}: is a callback slow?"
+        summary = f"all ranks have waited {snapshot.stalled_s:.0f} s in report {step}: is the driver's node overloaded?"
         return Verdict(Cause.HANG, Remedy.WARN, numbers(reporting), summary, evidence)
     if reporting and not inside:
         what = f"called report{_at(reporting[0])}, but {format_ranks(numbers(done))} finished without it"

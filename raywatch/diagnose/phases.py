@@ -12,8 +12,8 @@ class Phase(IntEnum):
     BETWEEN_EPOCHS = 4
     """Outside the loop over batches: evaluation, or the code after the last epoch."""
     REPORT = 5
-    """Waiting in `ray.train.report` for the other ranks or the controller."""
+    """Waiting in `ray.train.report` for the other ranks."""
     SAVING = 6
-    """Waiting for storage, on raywatch's or Ray Train's behalf."""
+    """Waiting for storage or the controller, on raywatch's or Ray Train's behalf."""
     DONE = 7
     FAILED = 8

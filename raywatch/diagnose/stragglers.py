@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from raywatch.diagnose.evidence import Collective
 
@@ -27,7 +28,7 @@ def find_straggler(
     rounds = sorted(sorted(times, reverse=True) for times in arrivals.values() if len(times) == len(entered) > 1)
 
     delays: dict[int, list[float]] = defaultdict(list)
-    for before, ((last_s, rank), *others) in zip(rounds, rounds[1:], strict=False):
+    for before, ((last_s, rank), *others) in pairwise(rounds):
         # Several collectives of one step overlap. Count only the part of a wait after the previous one's end.
         delay_s = last_s - max(others[len(others) // 2][0], before[0][0])
         if delay_s >= LEAST_DELAY_S:

@@ -110,7 +110,7 @@ class Attempt:
         return self.first_step_at or (None if self.tracked else self.reported_at)
 
     def fault_at(self, verdict: Verdict) -> float:
-        """The Unix time of the last step before the fault. With no step, that of the fault itself, as far as is known."""
+        """The Unix time of the last step before the fault. With no step, that of the fault itself, roughly."""
         ages = ((worker, worker.vitals.position.last_step_s) for worker in self.workers)
         last = max((worker.heard_wall_s - age for worker, age in ages if age is not None), default=None)
         silent_s = max((self.clock.now() - self.seats[rank].node.heard_at for rank in verdict.ranks), default=0.0)

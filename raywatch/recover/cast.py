@@ -17,8 +17,8 @@ class Launcher(Protocol):
     shares_seat: bool
     """A worker and an understudy fit in one seat."""
 
-    def launch(self, seat: Seat) -> tuple[Any, Any]:
-        """Start a process. Returns its actor and a reference to its `Hello`."""
+    def launch(self, seat: Seat) -> tuple[Any, Any, Any]:
+        """Start a process. Returns its actor, and references to its creation and to its `Hello`."""
 
 
 class Cast:
@@ -53,11 +53,17 @@ class Cast:
         seat.worker, seat.understudy = seat.understudy or self._start(seat), None
         return seat.worker
 
-    def dismiss(self, seat: Seat) -> None:
-        """End the seat's understudy."""
-        if seat.understudy is not None:
-            spawn(self._stop(seat.understudy))
-            seat.understudy = None
+    def dismiss(self, seat: Seat) -> "asyncio.Task[None]":
+        """End the seat's understudy. When the task is done, the seat can be given back."""
+        understudy, seat.understudy = seat.understudy, None
+
+        async def end() -> None:
+            if understudy is not None:
+                await understudy.await_creation()
+                spawn(self._stop(understudy))
+                await asyncio.sleep(0)
+
+        return spawn(end())
 
     async def clear(self, seats: list[Seat]) -> None:
         """End the workers, and wait until they are gone. A silent node is not waited for: its seats stay taken."""

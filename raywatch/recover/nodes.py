@@ -15,8 +15,9 @@ from raywatch import _ray
 from raywatch.diagnose.deadlines import SLOW_S
 from raywatch.diagnose.faults import is_lost
 from raywatch.diagnose.snapshot import NodeView
-from raywatch.recover.timing import TICK_S, Clock, reply, reply_within, spawn
-from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Watched, knock
+from raywatch.recover.timing import Clock, reply, reply_within, spawn
+from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Watched
+from raywatch.watch.knock import Knock, await_answers
 from raywatch.watch.sentinel import Sentinel
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 QUIET_S = 1.5 * INTERVAL_S
 """Silence that is worth a knock on the node's kernel."""
 _STUCK_SENTINEL_S, _UNNEEDED_S, _DEFAULT_NOTICE_S = 30.0, 10.0, 120.0
+_ANSWER_S, _KNOCK_LASTS_S = 0.2, 0.9
 _SentinelActor = ray.remote(num_cpus=0)(Sentinel)
 
 
@@ -42,6 +44,8 @@ class Node:
         self.doubted = False
         """The last knock got no answer."""
         self.heard_at = self.answered_at = self.needed_at = self.knocked_at = now
+        self.knocks: dict[Knock, float] = {}
+        """Those without an answer so far, and when each was made."""
         self.sentinel: Any = None
         self.listener: asyncio.Task | None = None
         self.watched: dict[int, Watched] = {}
@@ -51,6 +55,26 @@ class Node:
     def shunned(self) -> bool:
         """No new seat should be placed here."""
         return bool(self.doubted or self.retired or self.leaves_at or self.cut_off_from)
+
+    def knock(self, now: float) -> Knock:
+        if self.listener is None and not self.doubted:
+            self.answered_at = now  # Nobody has listened so far, so its silence starts here.
+        knock = Knock(self.address, self.port)
+        self.knocks[knock] = self.knocked_at = now
+        return knock
+
+    def read_knocks(self, now: float) -> None:
+        for knock, made_at in list(self.knocks.items()):
+            answer = knock.answer()
+            if answer:
+                self.answered_at, self.doubted = now, False
+            elif answer is False:
+                self.gone, self.doubted = self.gone or f"Ray has stopped on {self.address}", True
+            elif now - made_at >= _ANSWER_S and max(self.heard_at, self.answered_at) <= made_at:
+                self.doubted = True
+            if answer is not None or now - made_at >= _KNOCK_LASTS_S:
+                del self.knocks[knock]
+                knock.close()
 
     def view(self, now: float) -> NodeView:
         unanswered_s = now - max(self.heard_at, self.answered_at) if self.doubted else 0.0
@@ -99,8 +123,9 @@ class Nodes:
             elif node.listener and now - node.needed_at > (0 if node.leaves_at else _UNNEEDED_S):
                 spawn(self._dismiss(node))
             quiet = node.listener is not None and now - node.heard_at > QUIET_S
-            if (quiet or node.doubted) and now - node.knocked_at >= (1 if self.is_lost(node) else 0.8 * TICK_S):
-                spawn(self._knock(node, 1.0))
+            node.read_knocks(now)
+            if (quiet or node.doubted) and now - node.knocked_at >= (1 if self.is_lost(node) else _ANSWER_S):
+                node.knock(now)
 
     def need(self, node: Node) -> None:
         node.needed_at = self._clock.now()
@@ -113,7 +138,9 @@ class Nodes:
         """Ray would place seats on a vanished node for a minute, and wait on it. So look first."""
         self._list()
         self._read_drains()
-        await asyncio.gather(*(self._knock(node, 0.3) for node in self if not node.doubted))
+        await await_answers([node.knock(self._clock.now()) for node in self if not node.doubted], 1.5 * _ANSWER_S)
+        for node in self:
+            node.read_knocks(self._clock.now())
 
     def watch(self, node: Node, watched: Watched) -> None:
         self.need(node)
@@ -144,6 +171,8 @@ class Nodes:
             self._nodes[node_id] = Node(alive[node_id], now)
         for node_id in self._nodes.keys() - alive.keys():
             node = self._nodes.pop(node_id)
+            for knock in node.knocks:
+                knock.close()
             node.gone = node.gone or f"Ray has marked {node.address} as dead"
             spawn(self._dismiss(node))
 
@@ -156,21 +185,6 @@ class Nodes:
             elif node.drill_until:
                 node.leaves_at = node.drill_until if time.time() < node.drill_until else None
                 node.drill_until = node.leaves_at or 0.0
-
-    async def _knock(self, node: Node, timeout_s: float) -> None:
-        asked_at = node.knocked_at = self._clock.now()
-        if node.listener is None and not node.doubted:
-            node.answered_at = asked_at
-        knocking = spawn(knock(node.address, node.port, timeout_s))
-        if not (await asyncio.wait([knocking], timeout=TICK_S))[0] and max(node.heard_at, node.answered_at) <= asked_at:
-            node.doubted = True
-        answer = await knocking
-        if answer:
-            node.answered_at, node.doubted = self._clock.now(), False
-        elif answer is False:
-            node.gone, node.doubted = f"Ray has stopped on {node.address}", True
-        elif max(node.heard_at, node.answered_at) <= asked_at:
-            node.doubted = True
 
     def _appoint(self, node: Node) -> None:
         strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
@@ -196,8 +210,7 @@ class Nodes:
                 except Exception as error:
                     self._warn("heartbeat", f"a heartbeat could not be read ({error!r}); training goes on")
                 continue
-            await asyncio.sleep(1)
-            await self._knock(node, 1.0)
+            await asyncio.sleep(2)  # Time for the knocks to show whether the whole node has gone.
             if not node.gone and not node.doubted and not node.leaves_at:
                 why = type(answer.exception()).__name__ if answer.done() else "it does not answer"
                 self._warn("sentinel", f"the sentinel on {node.address} failed ({why}) and is started again")

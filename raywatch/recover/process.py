@@ -11,7 +11,7 @@ from raywatch.recover.nodes import Node, Nodes
 from raywatch.recover.timing import reply, spawn
 from raywatch.watch.heartbeat import Vitals, Watched
 
-_GONE_WITHIN_S = 30.0
+_GONE_WITHIN_S, _CREATED_WITHIN_S = 30.0, 5.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Hello:
 
 
 class Process:
-    def __init__(self, actor: Any, hello: Any, node: Node, nodes: Nodes) -> None:
+    def __init__(self, actor: Any, created: Any, hello: Any, node: Node, nodes: Nodes) -> None:
         self.actor, self.node = actor, node
         self.hello: Hello | None = None
         self.vitals = Vitals()
@@ -34,6 +34,7 @@ class Process:
         self.label: tuple[int, int] | None = None
         """Its attempt and rank, once it has been promoted."""
         self._nodes = nodes
+        self.creating = spawn(reply(created))
         self.warming = spawn(self._warm(hello))
 
     @property
@@ -48,8 +49,13 @@ class Process:
     def warm(self) -> bool:
         return self.hello is not None and not self.broken
 
+    async def await_creation(self) -> None:
+        """Ray prints a crash report for an actor that is ended while it is being created."""
+        if not self.node.doubted and not self.node.gone:
+            await asyncio.wait([self.creating], timeout=_CREATED_WITHIN_S)
+
     async def stop(self) -> tuple[bool, Output]:
-        """Kill it. Returns whether it is gone, and its last output. On a silent node this lasts as long as the silence."""
+        """Kill it. Returns whether it is gone, and its last output. A silent node keeps this waiting."""
         self.warming.cancel()
         node, pid = self.node, self.pid
         stopping = node.sentinel.stop.remote(pid, _GONE_WITHIN_S) if pid and node.sentinel else None

@@ -7,7 +7,7 @@ Ray's. Each further seat is a group of its own.
 import asyncio
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import ray
@@ -17,7 +17,7 @@ from raywatch import _ray
 from raywatch.recover.nodes import Node, Nodes
 from raywatch.recover.process import Process
 from raywatch.recover.selectors import Selector, matches, narrow
-from raywatch.recover.timing import Bell, Clock
+from raywatch.recover.timing import Bell, Clock, spawn
 from raywatch.watch.sentinel import group_prefix
 
 _PLACED_WITHIN_S = 0.5
@@ -64,7 +64,7 @@ class _Group:
 
 class Seats:
     def __init__(
-        self, run_id: str, demand: Demand, nodes: Nodes, clock: Clock, dismiss: Callable[[Seat], None]
+        self, run_id: str, demand: Demand, nodes: Nodes, clock: Clock, dismiss: Callable[[Seat], Awaitable[None]]
     ) -> None:
         self.demand = demand
         self.bell = Bell()
@@ -72,6 +72,7 @@ class Seats:
         self._nodes, self._clock, self._dismiss = nodes, clock, dismiss
         self._groups: list[_Group] = []
         self._wanted: asyncio.Future[None] | None = None
+        self._removals: set[asyncio.Task] = set()
         self._knocked_at = 0.0
 
     def all(self) -> list[Seat]:
@@ -143,9 +144,10 @@ class Seats:
             self._wanted.set_result(None)
         return 0.02 if self._landing() else 0.25 if wanted else 0.5
 
-    def release_all(self) -> None:
+    async def release_all(self) -> None:
         for group in list(self._groups):
             self._release(group)
+        await asyncio.gather(*self._removals, return_exceptions=True)
 
     def _stays(self, seat: Seat) -> bool:
         node = seat.node
@@ -183,7 +185,7 @@ class Seats:
         if gang is None and self._landing():
             return
         if gang is None:
-            self.release_all()
+            await self.release_all()
         if gang is None or self._clock.now() - self._knocked_at > 1:
             await self._knock()
         selectors = self.demand.selectors[: self.demand.least]
@@ -191,7 +193,7 @@ class Seats:
         if gang is not None:
             self._read_placement(gang)
         if gang is None or (not gang.placed and gang.asked_with != narrowed):
-            self.release_all()
+            await self.release_all()
             self._ask(selectors, narrowed, gang=True)
 
     async def _top_up(self) -> None:
@@ -247,6 +249,12 @@ class Seats:
 
     def _release(self, group: _Group) -> None:
         self._groups.remove(group)
-        for seat in group.seats.values():
-            self._dismiss(seat)
-        ray.util.remove_placement_group(group.handle)
+        dismissals = [self._dismiss(seat) for seat in group.seats.values()]
+
+        async def remove() -> None:
+            await asyncio.gather(*dismissals)
+            ray.util.remove_placement_group(group.handle)
+
+        removal = spawn(remove())
+        self._removals.add(removal)
+        removal.add_done_callback(self._removals.discard)

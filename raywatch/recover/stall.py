@@ -69,7 +69,7 @@ class Stall:
 
     def _reset(self, since: float) -> None:
         self._since = since
-        self._typical = False
+        self._typical: bool = False
         self._samples: dict[int, deque[_Sample]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._insides: dict[int, Inside] = {}
         self._inspection: asyncio.Task | None = None
@@ -137,6 +137,8 @@ def _passed(before: Inside | None, after: Inside) -> bool:
 
 def _no_free_cpu() -> bool:
     """Only CPUs that placement groups reserve count as taken: those of running tasks will come back."""
+    if _ray.can_autoscale() or not _ray.cpu_is_awaited():
+        return False
     groups = (group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED")
     reserved = sum(bundle.get("CPU", 0) for group in groups for bundle in group["bundles"].values())
-    return ray.cluster_resources().get("CPU", 0) - reserved < 1 and not _ray.can_autoscale()
+    return ray.cluster_resources().get("CPU", 0) - reserved < 1

@@ -137,7 +137,7 @@ class Supervisor:
         rank: Callable[[], list[int]],
         on_error: Callable[[Attempt, int, BaseException], None],
     ) -> None:
-        """Wait until every worker is warm, and put them in the order that `rank` gives. A failure waits for its verdict."""
+        """Wait until all are warm, and put them in the order that `rank` gives. A failure waits for its verdict."""
         warming = [worker.warming for worker in attempt.workers]
         await asyncio.wait(warming, return_when=asyncio.FIRST_EXCEPTION)
         for index, task in enumerate(warming):
@@ -217,8 +217,7 @@ class Supervisor:
         self._overview.refresh(self.attempt, 0, now_or_never=True)
         self._news.journal.emit("run_ended", state=state, message=message)
         self._overview.refresh(None, 0, now_or_never=True)
-        self._seats.release_all()
-        await asyncio.sleep(0)
+        await self._seats.release_all()
         await self.nodes.close()
 
     async def _end(self, attempt: Attempt, verdict: Verdict | None) -> int:

@@ -1,7 +1,5 @@
 """What a sentinel and the controller say to each other."""
 
-import asyncio
-import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,16 +44,3 @@ def node_folder(run_id: str) -> Path:
     folder = Path(_ray.session_folder(), "raywatch", f"{run_id}-{node_id[:8]}")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
-
-
-async def knock(address: str, port: int, timeout_s: float) -> bool | None:
-    """True if the port accepts, False if the kernel refuses, None if nothing answers. It needs no process to run."""
-    try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), timeout_s)
-    except ConnectionRefusedError:
-        return False
-    except (OSError, asyncio.TimeoutError):
-        return None
-    with contextlib.suppress(OSError):
-        writer.close()
-    return True

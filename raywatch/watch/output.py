@@ -23,6 +23,11 @@ _WARN = b"NCCL WARN "
 _INFO = b" NCCL INFO "
 _NCCL_LINE = re.compile(rb"NCCL (?:INFO|TRACE|CALL|version) ")
 _RAY_MARKER = re.compile(r":(job_id|actor_name|task_name|task_attempt_start|task_attempt_end):")
+# What Ray and faulthandler print on a fatal signal. It would push the worker's own last words out of `last_lines`.
+_CRASH_DUMP = re.compile(
+    r"(?:\[[^]]*\] logging\.cc:\d+: )?(?:\*\*\* SIG|PC: @|\s*@ |Fatal Python error: (?:Segm|Abort|Bus|Illegal|Float)"
+    r'|(?:Current t|T)hread 0x|Stack \(most|\s+File ".*", line \d+ in |Extension modules: )'
+)
 
 
 class Follower:
@@ -59,7 +64,8 @@ class Follower:
         nccl_lines, self._info_room = found.nccl.newest(room)
         text_lines, _ = found.text.newest(_TEXT_BYTES)
         text_lines = [line for line in text_lines if not _RAY_MARKER.match(line)]
-        self._last.extend(line for line in found.warning_lines + text_lines if line.strip())
+        lines = found.warning_lines + text_lines
+        self._last.extend(line for line in lines if line.strip() and not _CRASH_DUMP.match(line))
         return Output(
             text="".join(f"{line}\n" for line in text_lines),
             nccl="".join(f"{line}\n" for line in nccl_lines),

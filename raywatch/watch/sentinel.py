@@ -17,7 +17,8 @@ from raywatch.cloud.presence import missing_watcher
 from raywatch.diagnose.evidence import Stack
 from raywatch.diagnose.phases import Phase
 from raywatch.watch.gpu import Gpus
-from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, knock, node_folder
+from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, node_folder
+from raywatch.watch.knock import Knock, await_answers
 from raywatch.watch.output import Follower
 from raywatch.watch.processes import ProcessTree
 from raywatch.watch.progress import Position, read_position
@@ -107,8 +108,10 @@ class Sentinel:
         return await asyncio.to_thread(read_stacks, pid, self._wards[pid].tree.children(), self._folder)
 
     async def reaches(self, peers: Sequence[tuple[str, int]]) -> list[bool]:
-        answers = await asyncio.gather(*(knock(address, port, 1.2) for address, port in peers))
-        return [answer is not None for answer in answers]
+        with contextlib.ExitStack() as stack:
+            knocks = [stack.enter_context(contextlib.closing(Knock(*peer))) for peer in peers]
+            await await_answers(knocks, 1.2)  # Long enough for the kernel to send a lost packet again.
+            return [knock.answer() is not None for knock in knocks]
 
     async def signal(self, pid: int, number: int) -> None:
         """For drills. It reaches only a worker of this run."""

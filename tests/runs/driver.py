@@ -56,7 +56,7 @@ def fit(spec):
         "train_loop_config": config,
         "torch_config": TorchConfig(backend="gloo", **spec.get("torch", {})),
         "scaling_config": ray.train.ScalingConfig(num_workers=workers, **spec.get("scaling", {})),
-        "datasets": {"train": ray.data.range(spec["rows"])} if "rows" in spec else None,
+        "datasets": {"train": ray.data.range(spec["rows"], override_num_blocks=2)} if "rows" in spec else None,
         "run_config": ray.train.RunConfig(
             name=spec["name"],
             storage_path=spec["storage"],

@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from dataclasses import asdict
+from typing import ClassVar
 
 from raywatch.record.reader import RunNotFound, find_run
 from testbed import wait_until
@@ -15,6 +16,8 @@ PATIENCE_S = 300
 
 
 class Run:
+    launched: ClassVar = []
+
     def __init__(self, cluster, job="tracked", faults=(), *, name=None, env=None, linger=False, config=None, **spec):
         self.cluster, self.faults = cluster, faults
         self.name = name or f"run-{uuid.uuid4().hex[:6]}"
@@ -29,8 +32,8 @@ class Run:
         argv = [sys.executable, "-m", "tests.runs.driver", self.folder / "spec"]
         with (self.folder / "output").open("w") as output:
             self.process = cluster.head.popen(argv, env, stdout=output, stderr=subprocess.STDOUT)
-        self._hands = threading.Thread(target=self._play, daemon=True)
-        self._hands.start()
+        self.launched.append(self)
+        threading.Thread(target=self._play, daemon=True).start()
 
     def _play(self):
         waiting = {

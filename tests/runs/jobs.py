@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import ray.train
+import ray.train.collective
 import ray.train.torch
 import torch
 from torch import nn
@@ -21,14 +22,15 @@ SAMPLES, BATCH = 160, 4
 class Points(Dataset):
     def __init__(self, fault=None):
         self.x = torch.randn(SAMPLES, 16, generator=torch.Generator().manual_seed(1))
-        self.fault = fault
+        self.fault, self.fetched = fault, 0
 
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
         if self.fault:
-            self.fault("sample")
+            self.fetched += 1
+            self.fault("sample", self.fetched)
         return index, self.x[index] + 0.01 * torch.randn(16), self.x[index].sum(0, keepdim=True)
 
 
@@ -157,6 +159,21 @@ def environment(config):
     at_rendezvous = torch.distributed.init_process_group.environment
     seen = {name: at_rendezvous.get(name) for name in names}
     ray.train.report({**seen, "node": ray.util.get_node_ip_address(), "gpus": ray.get_gpu_ids()})
+
+
+def lopsided(config):
+    """Rank 1 is slow. It runs for as long as the test lingers, and on the CPU whatever its seat has."""
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    state = raywatch.track(model=model, optimizer=optimizer)
+    for _ in state.steps(10**6):
+        time.sleep(0.3 if torch.distributed.get_rank() == 1 else 0.05)
+        model(torch.ones(1, 4)).sum().backward()
+        optimizer.step()
+        go_on = torch.tensor([int(Path(config["folder"], "linger").exists())])
+        torch.distributed.broadcast(go_on, src=0)
+        if not go_on:
+            break
 
 
 def misaligned(config):

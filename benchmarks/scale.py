@@ -1,0 +1,128 @@
+"""The real supervisor, verdicts, journal and panel, fed simulated heartbeats: `python -m benchmarks.scale`."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import os
+import statistics
+import tempfile
+import time
+import tracemalloc
+from unittest import mock
+
+from pyarrow.fs import LocalFileSystem
+
+from benchmarks.simulated import SimulatedCluster
+from raywatch import WatchConfig
+from raywatch.diagnose.retries import Allowance
+from raywatch.record.reader import find_run
+from raywatch.record.store import encode
+from raywatch.recover.news import News
+from raywatch.recover.seats import Demand
+from raywatch.recover.supervisor import Plan, Supervisor
+from raywatch.state.keeper import Keeper
+from raywatch.state.link import Storage
+
+FAULTS_A_DAY = 48
+
+
+class TimedSupervisor(Supervisor):
+    ticks_s: list
+
+    async def _tick(self):
+        began = time.thread_time()
+        pause_s = await super()._tick()
+        self.ticks_s.append(time.thread_time() - began)
+        return pause_s
+
+
+@contextlib.asynccontextmanager
+async def simulated_run(folder, ranks, pace=1.0):
+    name, filesystem = f"ranks-{ranks}-{pace}", LocalFileSystem()
+    path = f"{folder}/{name}"
+    with SimulatedCluster(ranks, pace).in_place_of_ray() as cluster:
+        news = News(filesystem, path, name)
+        news.journal.emit("run_started", min_workers=ranks, max_workers=ranks)
+        plan = Plan(name, name, WatchConfig(), Demand({"GPU": 1}, "PACK", ranks, ((),) * ranks, 0), Allowance(), 60, 0)
+        supervisor = TimedSupervisor(
+            plan, cluster, news, Keeper(Storage(filesystem, path, 3, 300), None, news.emit), print
+        )
+        supervisor.ticks_s = []
+        try:
+            yield supervisor, cluster, news
+        finally:
+            await supervisor.close("finished", "")
+            news.journal.close()
+
+
+async def start(supervisor, cluster):
+    cluster.first_step = supervisor.attempt.step if supervisor.attempt else 0
+    attempt = await supervisor.begin_attempt()
+    await supervisor.gather(attempt, lambda: list(range(len(attempt.workers))), print)
+    cluster.began = time.monotonic()
+    await supervisor.launched(attempt, cluster.first_step)
+    while attempt.first_step_at is None:
+        await asyncio.sleep(0.002)
+    return attempt
+
+
+async def crash(supervisor, cluster, attempt):
+    rank = attempt.number % len(attempt.workers)
+    cluster.dead.add(attempt.workers[rank].pid)
+    verdict, reason = await supervisor.recover(await asyncio.wrap_future(attempt.verdict))
+    assert (verdict.ranks, reason) == ((rank,), None), (verdict, reason)
+
+
+async def measure_ticks(folder, ranks, seconds=10):
+    async with simulated_run(folder, ranks) as (supervisor, cluster, news):
+        attempt = await start(supervisor, cluster)
+        await asyncio.sleep(3)  # Understudies are started once, after the first step.
+        supervisor.ticks_s, cpu_s = [], time.process_time() - cluster.own_cpu_s
+        await asyncio.sleep(seconds)
+        ticks_s, cpu_s = list(supervisor.ticks_s), time.process_time() - cluster.own_cpu_s - cpu_s
+        began = time.thread_time()
+        encode(find_run(news.journal.status()["name"]).snapshot())
+        panel_s, began = time.thread_time() - began, time.monotonic()
+        await crash(supervisor, cluster, attempt)
+        await start(supervisor, cluster)
+        return {
+            "ranks": ranks,
+            "tick_ms": round(1000 * statistics.median(ticks_s), 1),
+            "worst_tick_ms": round(1000 * max(ticks_s), 1),
+            "cores": round(cpu_s / seconds, 2),
+            "panel_ms": round(1000 * panel_s, 1),
+            "restart_s": round(time.monotonic() - began, 2),
+        }
+
+
+async def measure_week(folder, ranks=64, days=7):
+    """A fault each half hour. The wall clock jumps from one to the next."""
+    real_time, skipped_s, megabytes = time.time, 0.0, []
+    tracemalloc.start()
+    with mock.patch("time.time", lambda: real_time() + skipped_s):
+        async with simulated_run(folder, ranks, pace=0.02) as (supervisor, cluster, news):
+            for _ in range(days):
+                for _ in range(FAULTS_A_DAY):
+                    attempt = await start(supervisor, cluster)
+                    skipped_s += 86400 / FAULTS_A_DAY
+                    await crash(supervisor, cluster, attempt)
+                    news.collect(0)
+                supervisor.ticks_s.clear()
+                await asyncio.sleep(2.5)  # The journal writes what it holds.
+                gc.collect()
+                megabytes.append(round(tracemalloc.get_traced_memory()[0] / 1e6, 2))
+    tracemalloc.stop()
+    return {"ranks": ranks, "faults": days * FAULTS_A_DAY, "megabytes_after_each_day": megabytes}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["RAYWATCH_HOME"] = f"{folder}/home"
+        for ranks in (64, 512, 4096):
+            print(json.dumps(asyncio.run(measure_ticks(folder, ranks))), flush=True)
+        print(json.dumps(asyncio.run(measure_week(folder))))
+
+
+if __name__ == "__main__":
+    main()

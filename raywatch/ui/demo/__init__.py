@@ -1,0 +1,1 @@
+"""`raywatch demo`: a small real run, broken on purpose."""

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.runs.harness import Run
+
+
+@pytest.fixture(scope="session")
+def faultless(local_ray):
+    """The tracked job, run to its end with no fault."""
+    run = Run(local_ray, config={"step_s": 0})
+    run.finish()
+    return run
+
+
+@pytest.fixture
+def weights(faultless):
+    return faultless.value()
+
+
+@pytest.fixture(autouse=True)
+def end_drivers():
+    """A test that fails must not leave its run to hold the cluster."""
+    yield
+    while Run.launched:
+        Run.launched.pop().process.kill()

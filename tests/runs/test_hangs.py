@@ -1,0 +1,98 @@
+"""Runs that stop moving, for good and for bad reasons."""
+
+import inspect
+import signal
+import time
+
+import pytest
+
+from tests.runs import faults, jobs
+from tests.runs.faults import Fault
+from tests.runs.harness import Run, assert_nothing_left
+
+
+def line_of(module, comment):
+    number = next(n for n, line in enumerate(inspect.getsource(module).splitlines(), 1) if line.endswith(comment))
+    return f"{module.__name__.rpartition('.')[2]}.py:{number}"
+
+
+def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, weights):
+    harmless = [
+        Fault("sleep", 1, 0, seconds=11),
+        Fault("hold_gil", 1, 2, seconds=3),
+        Fault("declared_sleep", 0, 0, point="evaluation", seconds=11),
+        Fault("work", 0, 1, point="evaluation", seconds=14),
+        Fault("outside", 0, 22),
+    ]
+    run = Run(local_ray, faults=[*harmless, Fault("deadlock", 1, 25), Fault("freeze", 0, 33)])
+    run.wait(lambda: run.fired(4), "step 22")
+    (controller,) = [pid for pid, line in local_ray.head.processes().items() if "WatchedController" in line]
+    local_ray.head.signal(controller, signal.SIGSTOP)
+    run.release(4)
+    time.sleep(6)
+    local_ray.head.signal(controller, signal.SIGCONT)
+
+    assert run.value() == weights
+    assert run.story == [("hang", [1], 0), ("hang", [0], 0)]
+    deadlock, freeze = run.incidents
+    assert f"at {line_of(faults, '# the deadlock')} in deadlock" in deadlock["summary"]
+    assert "1 rank waits for it in all_reduce" in deadlock["summary"]
+    assert "SIGSTOP" in freeze["summary"]
+    assert any("rank 0" in warning and "it works at faults.py" in warning for warning in run.warnings)
+    assert_nothing_left(local_ray)
+
+
+def test_an_idle_wait_that_comes_back_costs_one_restart_only(local_ray):
+    run = Run(
+        local_ray,
+        faults=[Fault("sleep", 0, 3, seconds=16, always=True)],
+        config={"epochs": 1, "accumulate": 1},
+        workers=1,
+    )
+    run.value()
+    assert [incident["cause"] for incident in run.incidents] == ["hang"]
+
+
+def test_a_stuck_loader_worker_is_shown_by_its_own_stack(local_ray):
+    run = Run(local_ray, faults=[Fault("deadlock", 1, 30, point="sample")], config={"loader_workers": 1, "epochs": 1})
+    run.value()
+    assert run.story == [("hang", [1], 0)]
+    assert "its loader worker" in run.incidents[0]["summary"]
+    assert line_of(faults, "# the deadlock") in run.incidents[0]["summary"]
+    assert_nothing_left(local_ray)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "rank", "words"),
+    [
+        ("uneven", 1, ["left the loop early", "same number of batches"]),
+        ("report", 0, ["alone called report", line_of(jobs, "# the lone report"), "on every rank"]),
+        ("collectives", None, ["broadcast", "all_reduce", "same collectives"]),
+    ],
+)
+def test_ranks_that_disagree_end_the_run_with_advice(local_ray, mistake, rank, words):
+    run = Run(local_ray, "misaligned", config={"mistake": mistake}, watch={"hang_timeout_s": 4})
+    message = run.finish()["message"]
+    assert all(word in message for word in words), message
+    (incident,) = run.incidents
+    assert (incident["cause"], incident["action"]) == ("collective_mismatch", "gave_up")
+    assert rank is None or incident["ranks"] == [rank]
+
+
+def test_ray_data_without_a_cpu_ends_the_run_with_advice(local_ray):
+    run = Run(local_ray, "starved", rows=10, workers=1, scaling={"resources_per_worker": {"CPU": 6}})
+    assert "Ray Data has no CPU" in run.finish()["message"]
+    assert [incident["cause"] for incident in run.incidents] == ["environment"]
+
+
+def test_an_untracked_hang_is_held_for_a_look_and_then_restarted(local_ray):
+    watch = {"on_hang": "hold", "hang_timeout_s": 4, "hold_timeout_s": 15, "alert_after_s": 10}
+    run = Run(local_ray, "untracked", [Fault("deadlock", 1, 5)], watch=watch, config={"epochs": 1})
+    run.wait(lambda: run.status.get("state") == "held", "the hold")
+    stacks = run.command("stacks").stdout
+    assert "rank 1" in stacks and "in deadlock" in stacks, stacks
+    run.value()
+    assert run.story == [("hang", [1], 5)]
+    heard = [(each["action"], each["needs_person"]) for each in run.lines("incidents") if each["cause"] == "hang"]
+    assert heard == [("hold", True), ("warn", True), ("restart", False)]
+    assert run.output.count("has saved no checkpoint") == 1
