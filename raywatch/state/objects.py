@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from raywatch.state.tensors import Elsewhere, is_dense, leaves, place, plain, rebuild
+from raywatch.state.tensors import ATOMS, Elsewhere, is_dense, leaves, place, plain, rebuild
 
 OWN_BYTES = 4 << 20
 """So much of one object's tensors is kept for each rank. Past that, all but tiny tensors count as replicated."""
@@ -136,8 +137,7 @@ class TrackedModule(TrackedObject):
         return {self._bare(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
 
     def capture(self) -> Capture:
-        own = {key: home[name].detach().clone() for key, home, name in self._small}
-        large = {key: home[name].detach().clone() for key, home, name in self._large}
+        own, large = _clone_buffers(self._small), _clone_buffers(self._large)
         if self._has_extras:
             for key, value in self.current().items():
                 if key not in own and key not in large and key not in self._parameters:
@@ -190,7 +190,12 @@ class TrackedOptimizer(TrackedObject):
         return [each for each in nested if isinstance(each, Optimizer) and "_optimizer_step_pre_hooks" in vars(each)]
 
     def capture(self) -> Capture:
-        return Capture([rebuild({**group, "params": None}, _private) for group in self.target.param_groups])
+        groups = [{**group, "params": None} for group in self.target.param_groups]
+        for group in groups:
+            for key, value in group.items():
+                if type(value) not in ATOMS:
+                    group[key] = rebuild(value, _private)
+        return Capture(groups)
 
     def complete(self, capture: Capture) -> Any:
         return self._with_groups(self.current(), capture.own)
@@ -252,6 +257,13 @@ def _refuse_sharded(name: str, target: Any) -> None:
             f"ray.train.report(checkpoint=...) and resume with ray.train.get_checkpoint(): FaultTolerantTrainer still "
             f"watches and restarts the run"
         )
+
+
+def _clone_buffers(slots: list[tuple[str, dict, str]]) -> dict[str, Any]:
+    if not slots:
+        return {}
+    buffers = [home[name].detach() if home[name].requires_grad else home[name] for _, home, name in slots]
+    return {slot[0]: clone for slot, clone in zip(slots, torch._foreach_clone(buffers), strict=True)}
 
 
 def _private(value: Any) -> Any:

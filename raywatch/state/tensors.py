@@ -91,9 +91,10 @@ def rebuild(tree: Any, leaf: Callable[[Any], Any]) -> Any:
     if kind in ATOMS:
         return tree
     if isinstance(tree, dict):
-        result = {} if kind is dict else copy.copy(tree)
+        result = tree.copy() if kind is dict else copy.copy(tree)
         for key, value in tree.items():
-            result[key] = value if type(value) in ATOMS else rebuild(value, leaf)
+            if type(value) not in ATOMS:
+                result[key] = rebuild(value, leaf)
         return result
     if kind in (list, tuple, deque):
         items = tree if ATOMS.issuperset(map(type, tree)) else [rebuild(item, leaf) for item in tree]

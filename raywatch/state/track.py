@@ -250,11 +250,12 @@ def _hook(method: Callable[[], None]) -> Callable[..., None]:
     """The optimizer must not keep a finished state alive, and torch.compile must not trace into the lock."""
     reference = weakref.WeakMethod(method)
 
-    def hook(*_: Any) -> None:
+    def call() -> None:
         if (bound := reference()) is not None:
             bound()
 
-    return torch.compiler.disable(hook)
+    untraced = torch.compiler.disable(call)  # costs microseconds, so it is used only under torch.compile
+    return lambda *_: untraced() if torch.compiler.is_compiling() else call()
 
 
 def _left_on_purpose() -> bool:

@@ -52,6 +52,17 @@ def test_step_counts_iterations_with_an_update():
     assert (seen, state.step) == ([(0, 0), (1, 0), (2, 1), (3, 1), (4, 2), (5, 2)], 3)
 
 
+def test_a_compiled_optimizer_step_is_counted():
+    model = nn.Linear(1, 1)
+    model.register_buffer("graph", torch.eye(2).to_sparse())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    state, step = raywatch.track(model=model, optimizer=optimizer), torch.compile(optimizer.step, backend="eager")
+    for _ in state.steps(3):
+        model.weight.sum().backward()
+        step()
+    assert state.step == 3
+
+
 def test_progress_hears_of_every_step(storage):
     run = Run(storage)
     run.finish(simple, 1)
