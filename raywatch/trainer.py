@@ -1,5 +1,6 @@
 """`FaultTolerantTrainer`: a `TorchTrainer` whose run outlives its machines."""
 
+import contextlib
 import logging
 import signal
 import threading
@@ -11,10 +12,11 @@ from raywatch import _ray
 _ray.check_version()  # Before the imports that another version would break.
 
 import ray  # noqa: E402
-from ray.train import Result  # noqa: E402
+from ray.train import Result, RunConfig  # noqa: E402
 from ray.train.torch import TorchTrainer  # noqa: E402
 
 from raywatch.config import WatchConfig  # noqa: E402
+from raywatch.control import tune  # noqa: E402
 from raywatch.control.driver import relay_news, start_controller  # noqa: E402
 from raywatch.control.shipping import ShippedFunction  # noqa: E402
 
@@ -33,6 +35,8 @@ class FaultTolerantTrainer(TorchTrainer):
     ) -> None:
         if not isinstance(watch_config, WatchConfig | None):
             raise TypeError(f"watch_config must be a raywatch.WatchConfig, not {type(watch_config).__name__}")
+        if tune.in_trial() and isinstance(run_config := arguments.get("run_config") or RunConfig(), RunConfig):
+            arguments["run_config"] = tune.trial_config(run_config)
         super().__init__(train_loop_per_worker, **arguments)
         self.watch_config = watch_config or WatchConfig()
 
@@ -49,16 +53,23 @@ class FaultTolerantTrainer(TorchTrainer):
         if not self._watchable:
             logger.warning("raywatch: TPU and torchft runs are not watched; this one runs as under TorchTrainer")
             return super()._initialize_and_run_controller(**arguments)
+        trial = tune.Trial(self.train_run_context) if tune.in_trial() else None
         controller = start_controller(self.watch_config, arguments)
         on_main_thread = threading.current_thread() is threading.main_thread()
         handler = signal.getsignal(signal.SIGINT)
         if on_main_thread:
             self._register_sigint_handler(controller)
         try:
-            with relay_news(controller, self.watch_config.on_incident):
+            with (
+                trial.stopping(controller) if trial else contextlib.nullcontext(),
+                relay_news(controller, self.watch_config.on_incident),
+            ):
                 ray.get(controller.run.remote())
-                return ray.get(controller.get_result.remote())
+                result = ray.get(controller.get_result.remote())
         finally:
             if on_main_thread and handler is not None:
                 signal.signal(signal.SIGINT, handler)
             ray.kill(controller)
+        if trial:
+            trial.deliver(result)
+        return result

@@ -43,6 +43,8 @@ def start_controller(config: WatchConfig, arguments: dict[str, Any]) -> Any:
         num_cpus=0,
         name=name,
         namespace=NAMESPACE,
+        # Otherwise a Tune trial's placement group would capture the controller, and with it every sentinel.
+        scheduling_strategy="DEFAULT",
         label_selector={NODE_ID_LABEL: context.get_node_id()},
         runtime_env={
             "env_vars": {RAY_WARN_BLOCKING_GET_INSIDE_ASYNC_ENV_VAR: "0", **variables, **get_env_vars_to_propagate()}

@@ -1,0 +1,91 @@
+"""What the Lightning and Hugging Face helpers share: when to save, and how to report what a framework has saved."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray.train
+from ray.train.collective import barrier, broadcast_from_rank_zero
+
+from raywatch.config import WatchConfig
+from raywatch.control.tune import INTERIM
+
+SAVE_EVERY_S = WatchConfig.checkpoint_every_s
+
+_ASK_EVERY_S, _ASK_AT_LEAST_EVERY_S, _MOST_STEPS = 2.0, 10.0, 1000
+_SAVE_UNDER_NOTICE_EVERY_S = 5.0
+
+
+class SaveClock:
+    """Says when a checkpoint is due. Every rank calls it at the same steps, and gets rank 0's answer.
+
+    Asking is a barrier, so most steps only count down. Rank 0 sets the count from the pace that it has seen.
+    """
+
+    def __init__(self, every_s: float) -> None:
+        if not every_s > 0:
+            raise ValueError(f"save_every_s must be a number of seconds above 0, not {every_s!r}")
+        self._every_s = every_s
+        self._steps = self._steps_left = 1
+        self._asked_at = self._saved_at = time.monotonic()
+        self._asking_s = self._saving_s = 0.0
+        self._noticed = False
+
+    def due(self) -> bool:
+        """Call it after each optimizer step."""
+        self._steps_left -= 1
+        if self._steps_left > 0:
+            return False
+        now = time.monotonic()
+        noticed = ray.train.get_preemption_info() is not None
+        # The run moves at the first checkpoint after its replacement is warm, so one save is not enough.
+        every_s = min(self._every_s, max(_SAVE_UNDER_NOTICE_EVERY_S, 3 * self._saving_s)) if noticed else self._every_s
+        due = (noticed and not self._noticed) or now - self._saved_at >= every_s
+        ask_every_s = min(max(_ASK_EVERY_S, 100 * self._asking_s), _ASK_AT_LEAST_EVERY_S, self._every_s)
+        fitting = int(ask_every_s * self._steps / max(now - self._asked_at, 1e-6))
+        due, self._steps = broadcast_from_rank_zero((due, max(1, min(fitting, 2 * self._steps, _MOST_STEPS))))
+        self._steps_left, self._noticed, self._asked_at = self._steps, noticed, time.monotonic()
+        self._asking_s = self._asked_at - now
+        return due
+
+    def saved(self, began: float) -> None:
+        """`began` is the `time.monotonic()` at which this save started."""
+        self._saved_at = time.monotonic()
+        self._saving_s = self._saved_at - began
+
+
+@contextlib.contextmanager
+def newest_checkpoint(name: str) -> Iterator[str | None]:
+    """The local path of `name` in the run's newest checkpoint, or None at the run's first start."""
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint is None:
+        yield None
+        return
+    with checkpoint.as_directory() as folder:
+        if not Path(folder, name).exists():
+            raise ValueError(
+                f"The run's newest checkpoint, {checkpoint.path}, has no {name!r}, so something else has saved it. "
+                "Give this run another name, or take out the other call to ray.train.report."
+            )
+        yield str(Path(folder, name))
+
+
+def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool) -> None:
+    """Report the file or folder `saved` as the checkpoint's `name`. Each rank has written its part on its own node."""
+    context = ray.train.get_context()
+    barrier()
+    here = {path.relative_to(saved) for path in (saved, *saved.rglob("*")) if path.is_file()}
+    # On a shared disk, rank 0 sees all the files and the others have nothing to add.
+    first = broadcast_from_rank_zero(here)
+    mine = here if context.get_world_rank() == 0 else here - first if context.get_local_rank() == 0 else set()
+    with tempfile.TemporaryDirectory() as folder:
+        for part in mine:
+            link = Path(folder, name, part)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to((saved / part).absolute())
+        checkpoint = ray.train.Checkpoint.from_directory(folder) if mine else None
+        ray.train.report({**metrics, INTERIM: interim}, checkpoint=checkpoint)
+    barrier()  # No rank deletes what another is still uploading.

@@ -1,0 +1,54 @@
+"""What this folder's scripts share. Each is given its config as JSON, and writes what it sees into its folder."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import ray.train
+
+import raywatch
+
+
+def read_config():
+    return json.loads(sys.argv[1])
+
+
+def note(config, name, value):
+    with Path(config["folder"], name).open("a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+def lingering(config):
+    return Path(config["folder"], "linger").exists()
+
+
+def pace(config):
+    """Once the notice is out, steps are slow until the test has seen the run move."""
+    if lingering(config) and Path(config["folder"], "done-1").exists():
+        time.sleep(1)
+
+
+class Reports(ray.train.UserCallback):
+    def __init__(self, config):
+        self.config = config
+
+    def after_report(self, run_context, metrics, checkpoint):
+        note(self.config, "reports", metrics[0])
+
+
+def launch(function):
+    config = read_config()
+    result = raywatch.FaultTolerantTrainer(
+        function,
+        train_loop_config=config,
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig(
+            name=config["name"],
+            storage_path=config["storage"],
+            callbacks=[Reports(config)],
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
+        ),
+    ).fit()
+    outcome = {"value": result.return_value, "metrics": result.metrics, "checkpoint": result.checkpoint.path}
+    note(config, "outcome", outcome)
