@@ -1,5 +1,6 @@
 """Runs without Ray. The benchmark plays their scheduler, and one that learns of a lost node at once."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -107,7 +108,8 @@ class TorchftRun(_ScheduledRun):
             if node in self._launchers:
                 self._launchers.pop(node)[1].kill()
                 for pid in node.processes():
-                    node.signal(pid, signal.SIGKILL)
+                    with contextlib.suppress(ProcessLookupError):
+                        node.signal(pid, signal.SIGKILL)
 
         now, successor = time.time(), self._fill(self._launchers[node][0])
         self.when(lambda: any(event.address == successor.address for event in self.steps(now)), leave)

@@ -121,7 +121,7 @@ def soak(folder: Path) -> str:
     runs = Results(folder, "soak").samples()
     faults = [fault for run in runs for fault in run["faults"]]
     kinds = Counter(fault["kind"] for fault in faults)
-    rows = [
+    rows: list[Row] = [
         ["faults", f"{len(faults)}: " + ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())],
         ["during a restart", sum(fault["moment"] in DURING_RESTART for fault in faults)],
         ["as a checkpoint was being written", sum(fault["moment"] == "checkpoint" for fault in faults)],
