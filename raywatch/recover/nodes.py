@@ -26,6 +26,8 @@ QUIET_S = 1.5 * INTERVAL_S
 """Silence that is worth a knock on the node's kernel."""
 _STUCK_SENTINEL_S, _UNNEEDED_S, _DEFAULT_NOTICE_S = 30.0, 10.0, 120.0
 _ANSWER_S, _KNOCK_LASTS_S = 0.2, 0.9
+_SENTINEL_STARTS_WITHIN_S = 180.0
+"""A head without CPUs starts one process at a time, so a new sentinel may queue behind others."""
 _SentinelActor = ray.remote(num_cpus=0)(Sentinel)
 
 
@@ -199,7 +201,8 @@ class Nodes:
         while not node.gone:
             asked_at = self._clock.now()
             answer = spawn(reply(node.sentinel.beat.remote(self.stalled, wait_s)))
-            while not answer.done() and (node.doubted or self._clock.now() - asked_at < _STUCK_SENTINEL_S):
+            patience_s = _STUCK_SENTINEL_S if wait_s else _SENTINEL_STARTS_WITHIN_S
+            while not answer.done() and (node.doubted or self._clock.now() - asked_at < patience_s):
                 await asyncio.wait([answer], timeout=5)
             if answer.done() and not answer.exception():
                 heartbeat = answer.result()
