@@ -82,11 +82,7 @@ class WatchedController(Commands, TrainController):
         if not self.get_state().is_terminal():
             await self._close("stopped", "the driver stopped it")
             try:
-                try:
                 await super().abort()
-            finally:
-                # Ray's exit would wait for `run`, which never returns now, and the run's name would stay taken.
-                ray.kill(ray.get_runtime_context().current_actor)
             finally:
                 # Ray's exit would wait for `run`, which never returns now, and the run's name would stay taken.
                 ray.kill(ray.get_runtime_context().current_actor)

@@ -1,6 +1,8 @@
 """One start of all workers, until they finish or a verdict ends them."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -54,6 +56,8 @@ class Attempt:
     reported_at: float | None = None
     """The Unix time of its first report."""
     reports: int = 0
+    settled: bool = False
+    """It has taken a step, and the incidents before it are closed."""
     verdict: "Future[Verdict]" = field(default_factory=Future)
     """Another thread can wait on it."""
     _failures: dict[int | None, tuple[Failure, float]] = field(default_factory=dict)
@@ -64,17 +68,36 @@ class Attempt:
     def __post_init__(self) -> None:
         self.began_at = self.clock.now()
         self.verdict.set_running_or_notify_cancel()  # So that giving up a wait does not cancel it.
-        self.arrange(list(range(len(self.seats))))
+        self._arrange(list(range(len(self.seats))))
 
-    def arrange(self, order: list[int]) -> None:
+    def _arrange(self, order: list[int]) -> None:
         """Put the workers in Ray Train's order of ranks."""
         self.seats = [self.seats[index] for index in order]
         self.workers = [self.workers[index] for index in order]
         for rank, (seat, worker) in enumerate(zip(self.seats, self.workers, strict=True)):
             seat.rank, worker.label = rank, (self.number, rank)
 
-    def launch(self) -> None:
-        self.stage, self.launched_at = Stage.TRAINING, self.clock.now()
+    async def gather(
+        self, rank: Callable[[], list[int]], on_error: Callable[["Attempt", int, BaseException], None]
+    ) -> None:
+        """Wait until all are warm, and put them in the order that `rank` gives. A failure waits for its verdict."""
+        warming = [worker.warming for worker in self.workers]
+        await asyncio.wait(warming, return_when=asyncio.FIRST_EXCEPTION)
+        for index, task in enumerate(warming):
+            if task.done() and not task.cancelled() and (error := task.exception()):
+                on_error(self, index, error)
+        if self._failures or self._deaths or self.verdict.done():
+            await asyncio.Event().wait()
+        self._arrange(rank())
+        self.stage = Stage.JOINING
+
+    def launch(self, start_step: int) -> None:
+        self.stage, self.launched_at, self.start_step = Stage.TRAINING, self.clock.now(), start_step
+
+    @property
+    def running_s(self) -> float:
+        """Time since the function was launched."""
+        return 0.0 if self.launched_at is None else self.clock.now() - self.launched_at
 
     def note_report(self) -> None:
         self.reports, self.reported_at = self.reports + 1, self.reported_at or time.time()

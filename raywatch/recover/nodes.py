@@ -90,7 +90,7 @@ class Nodes:
         context = ray.get_runtime_context()
         self._arguments = (run_id, context.get_actor_id())
         self._home = context.get_node_id()
-        self._clock, self._on_heartbeat, self._warn = clock, on_heartbeat, warn
+        self.clock, self._on_heartbeat, self._warn = clock, on_heartbeat, warn
         self._nodes: dict[str, Node] = {}
         self._listed_at = self._drains_at = -1e9
         self.silence_s = SLOW_S
@@ -106,14 +106,14 @@ class Nodes:
         return self._nodes.get(node_id)
 
     def is_lost(self, node: Node) -> bool:
-        return is_lost(node.view(self._clock.now()), self.silence_s)
+        return is_lost(node.view(self.clock.now()), self.silence_s)
 
     def is_quiet(self, node: Node) -> bool:
-        return node.doubted and self._clock.now() - node.heard_at > QUIET_S
+        return node.doubted and self.clock.now() - node.heard_at > QUIET_S
 
     def refresh(self, needed: set[Node]) -> None:
         """Keep a sentinel on each node that is `needed`, and knock on those that are quiet."""
-        now = self._clock.now()
+        now = self.clock.now()
         if now - self._listed_at >= 2:
             self._list()
         if now - self._drains_at >= INTERVAL_S:
@@ -130,7 +130,7 @@ class Nodes:
                 node.knock(now)
 
     def need(self, node: Node) -> None:
-        node.needed_at = self._clock.now()
+        node.needed_at = self.clock.now()
         if node.listener is None and not node.gone:
             node.heard_at = node.answered_at = node.needed_at
             self._appoint(node)
@@ -140,9 +140,9 @@ class Nodes:
         """Ray would place seats on a vanished node for a minute, and wait on it. So look first."""
         self._list()
         self._read_drains()
-        await await_answers([node.knock(self._clock.now()) for node in self if not node.doubted], 1.5 * _ANSWER_S)
+        await await_answers([node.knock(self.clock.now()) for node in self if not node.doubted], 1.5 * _ANSWER_S)
         for node in self:
-            node.read_knocks(self._clock.now())
+            node.read_knocks(self.clock.now())
 
     def watch(self, node: Node, watched: Watched) -> None:
         self.need(node)
@@ -167,7 +167,7 @@ class Nodes:
         await asyncio.gather(*(self._dismiss(node) for node in self if node.listener))
 
     def _list(self) -> None:
-        self._listed_at = now = self._clock.now()
+        self._listed_at = now = self.clock.now()
         alive = {info["NodeID"]: info for info in ray.nodes() if info["Alive"]}
         for node_id in alive.keys() - self._nodes.keys():
             self._nodes[node_id] = Node(alive[node_id], now)
@@ -179,7 +179,7 @@ class Nodes:
             spawn(self._dismiss(node))
 
     def _read_drains(self) -> None:
-        self._drains_at = self._clock.now()
+        self._drains_at = self.clock.now()
         draining = _ray.draining_nodes()
         for node in self:
             if node.id in draining:
@@ -199,14 +199,14 @@ class Nodes:
     async def _listen(self, node: Node) -> None:
         wait_s = 0.0
         while not node.gone:
-            asked_at = self._clock.now()
+            asked_at = self.clock.now()
             answer = spawn(reply(node.sentinel.beat.remote(self.stalled, wait_s)))
             patience_s = _STUCK_SENTINEL_S if wait_s else _SENTINEL_STARTS_WITHIN_S
-            while not answer.done() and (node.doubted or self._clock.now() - asked_at < patience_s):
+            while not answer.done() and (node.doubted or self.clock.now() - asked_at < patience_s):
                 await asyncio.wait([answer], timeout=5)
             if answer.done() and not answer.exception():
                 heartbeat = answer.result()
-                node.heard_at, node.doubted, wait_s = self._clock.now(), False, INTERVAL_S
+                node.heard_at, node.doubted, wait_s = self.clock.now(), False, INTERVAL_S
                 node.clock_offsets_s.append(heartbeat.wall_clock_s - time.time())
                 try:
                     self._on_heartbeat(node, heartbeat)

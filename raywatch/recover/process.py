@@ -1,6 +1,7 @@
 """One worker process, from its start as an understudy to its confirmed death."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,9 @@ class Process:
     def warm(self) -> bool:
         return self.hello is not None and not self.broken
 
+    def hear(self, vitals: Vitals, at: float) -> None:
+        self.vitals, self.heard_at, self.heard_wall_s = vitals, at, time.time()
+
     async def await_creation(self) -> None:
         """Ray prints a crash report for an actor that is ended while it is being created."""
         if not self.node.doubted and not self.node.gone:
@@ -71,7 +75,7 @@ class Process:
             return True, Output()
         gone, last = answer.result()
         if last.position.moves:
-            self.vitals = Vitals(last.position, exit=self.vitals.exit)
+            self.hear(Vitals(last.position, exit=self.vitals.exit), self._nodes.clock.now())
         return gone, last.output
 
     async def _warm(self, hello: Any) -> None:

@@ -2,8 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from raywatch.config import WatchConfig
 from raywatch.diagnose.causes import Cause
@@ -16,20 +14,12 @@ from raywatch.diagnose.stacks import format_stacks
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.recover.attempt import Attempt, Stage
 from raywatch.recover.incidents import Incidents
+from raywatch.recover.lessons import Lessons
 from raywatch.recover.news import News
+from raywatch.recover.saves import Saves
 from raywatch.recover.stall import Stall
 
 _NUMBERS = re.compile(r"(for|step) [\d,]+")
-
-
-@dataclass
-class Lessons:
-    """What earlier attempts have taught."""
-
-    longest_waits_s: dict[Phase, float] = field(default_factory=dict)
-    hung_at_step: int | None = None
-    failed_starts: int = 0
-    restart_s: float = 0.0
 
 
 class Referee:
@@ -42,10 +32,10 @@ class Referee:
         lessons: Lessons,
         news: News,
         incidents: Incidents,
-        unsaved_s: Callable[[], float],
+        saves: Saves,
     ) -> None:
-        self._attempt, self._config, self._lessons = attempt, config, lessons
-        self._news, self._incidents, self._unsaved_s = news, incidents, unsaved_s
+        self.attempt, self._config, self._lessons = attempt, config, lessons
+        self._news, self._incidents, self._saves = news, incidents, saves
         self.stall = Stall(attempt, lessons.longest_waits_s)
         self.paused = False
         self.held_until: float | None = None
@@ -54,7 +44,7 @@ class Referee:
 
     def judge(self, tracked: bool, has_spare: bool) -> Verdict | None:
         """A verdict that ends the attempt. Lesser ones are dealt with here."""
-        attempt = self._attempt
+        attempt = self.attempt
         views = attempt.views()
         vitals = [worker.vitals for worker in attempt.workers]
         self.paused = any(each.position.paused or (each.activity and each.activity.traced) for each in vitals)
@@ -63,25 +53,30 @@ class Referee:
         self.snapshot = self.stall.snapshot(views, self.limits)
         return judge_faults(self.snapshot, self.limits) or self._judge_start() or self._judge_stall()
 
+    @property
+    def state(self) -> str | None:
+        """The run's state, if it is an unusual one."""
+        return "paused" if self.paused else "held" if self.held_until else None
+
     def stacks(self) -> str:
         stacks = {view.rank: view.stacks for view in self.snapshot.ranks if view.stacks}
         return format_stacks(stacks) if stacks else ""
 
     def _history(self, views: tuple[RankView, ...], tracked: bool, has_spare: bool) -> History:
-        attempt, lessons = self._attempt, self._lessons
+        attempt, lessons = self.attempt, self._lessons
         again = attempt.step == lessons.hung_at_step
         return History(
             tracked=tracked,
             has_spare=has_spare,
             under_way=attempt.under_way_at is not None or (again and all(view.phase > Phase.SETUP for view in views)),
             longest_wait_s=lessons.longest_waits_s.get(self.stall.phase, 0.0),
-            restart_cost_s=lessons.restart_s + (0.0 if tracked else self._unsaved_s()),
+            restart_cost_s=lessons.restart_s + (0.0 if tracked else self._saves.unsaved_s(attempt)),
             stalled_here_before=again,
             failed_starts=lessons.failed_starts,
         )
 
     def _judge_start(self) -> Verdict | None:
-        attempt, limit_s = self._attempt, self._config.startup_timeout_s
+        attempt, limit_s = self.attempt, self._config.startup_timeout_s
         if attempt.stage is Stage.TRAINING or attempt.clock.now() - attempt.began_at < limit_s:
             return None
         late = tuple(rank for rank, worker in enumerate(attempt.workers) if not worker.warm)
@@ -93,7 +88,7 @@ class Referee:
         if self.held_until is not None:
             return self._judge_hold()
         verdict = None if self.paused else judge_stall(self.snapshot, self.limits)
-        if verdict is None or self._attempt.stage is not Stage.TRAINING:
+        if verdict is None or self.attempt.stage is not Stage.TRAINING:
             return verdict
         if verdict.remedy is Remedy.WARN or self._config.on_hang == "warn":
             key = f"stall {_NUMBERS.sub('', verdict.summary)}"
@@ -103,7 +98,7 @@ class Referee:
             return verdict
         self._held = verdict
         self.held_until = time.monotonic() + self._config.hold_timeout_s
-        self._incidents.begin(verdict, self._attempt, "hold", self.stacks(), time.time())
+        self._incidents.begin(verdict, self.attempt, "hold", self.stacks(), time.time())
         note = f"holding its processes for {self._config.hold_timeout_s:g} s: try `raywatch stacks` or `raywatch debug`"
         self._incidents.call_for_person("hold", note)
         self._held_moves = self.stall.moves
@@ -114,7 +109,7 @@ class Referee:
         if self.stall.moves != self._held_moves:
             self.held_until = None
             self._incidents.amend(note="it went on by itself")
-            self._incidents.close(None, self._attempt.step)
+            self._incidents.close(None, self.attempt.step)
         elif time.monotonic() >= self.held_until and not self.paused:
             return self._held
         return None

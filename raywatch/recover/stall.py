@@ -15,7 +15,7 @@ from raywatch.recover.attempt import Attempt, Stage
 from raywatch.recover.inspection import Inside, find_cuts, look_inside
 from raywatch.recover.timing import spawn
 
-NOTICED_S = 1.0
+_NOTICED_S = 0.8
 _SETTLED_S = 1.5
 """Work this soon after the last move belongs to the step that the ranks were in."""
 _SAMPLES = 40
@@ -42,10 +42,15 @@ class Stall:
     def seconds(self) -> float:
         return self._attempt.clock.now() - self._since
 
+    @property
+    def noticed(self) -> bool:
+        """It has lasted longer than the gap between two heartbeats."""
+        return self.seconds >= _NOTICED_S and self._attempt.stage is not Stage.WARMING
+
     def follow(self, views: tuple[RankView, ...], paused: bool) -> None:
         attempt, workers = self._attempt, self._attempt.workers
         moves = sum(worker.vitals.position.moves for worker in workers)
-        if paused or attempt.stage is Stage.WARMING:
+        if paused:
             self._reset(attempt.clock.now())
         elif moves != self.moves:
             since = max(self._since, *(worker.heard_at - worker.vitals.position.moved_s for worker in workers))
@@ -58,7 +63,7 @@ class Stall:
         self.moves = moves
 
     def snapshot(self, views: tuple[RankView, ...], limits: Limits) -> Snapshot:
-        if self.seconds >= NOTICED_S * 0.8:
+        if self.noticed:
             self._consider_inspection(views, limits)
             for view in views:
                 view.work = self._measure(view, limits.idle_s)

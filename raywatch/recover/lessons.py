@@ -1,0 +1,49 @@
+"""What a run's earlier attempts have taught: deadlines, and how many more it deserves."""
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.retries import MACHINE_CAUSES, Allowance, Tally, decide_retry
+from raywatch.diagnose.verdict import Verdict
+from raywatch.recover.attempt import Attempt
+
+
+class Lessons:
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance, self._tally = allowance, Tally()
+        self._best = [0, 0, 0]
+        self._stepless = 0
+        self.longest_waits_s: dict[Phase, float] = {}
+        self.hung_at_step: int | None = None
+        self.failed_starts = 0
+        self.restart_s = 0.0
+        self.last_cause = Cause.UNKNOWN
+
+    @property
+    def restarted(self) -> bool:
+        return self._tally != Tally()
+
+    def learn(self, attempt: Attempt, verdict: Verdict, safe_step: int, saves: int) -> str | None:
+        """Take in an attempt that has ended. Returns the reason to give up, if there is one."""
+        started, under_way = attempt.launched_at is not None, attempt.under_way_at is not None
+        if started and verdict.cause is Cause.HANG:
+            self.hung_at_step = attempt.step
+        self.failed_starts = 0 if started else self.failed_starts + (verdict.cause is Cause.NETWORK)
+        if under_way:
+            self._stepless = 0
+        elif started and verdict.cause not in MACHINE_CAUSES:
+            self._stepless += 2 if verdict.raised and verdict.cause is Cause.STORAGE else 1
+        if verdict.ranks:
+            self.last_cause = verdict.cause
+
+        # Progress is a later step than any before, or later state to resume from.
+        before, self._best = self._best, list(map(max, self._best, (attempt.step, safe_step, saves)))
+        progressed = under_way and self._best != before
+        self._tally, reason = decide_retry(verdict, started, progressed, self._tally, self._allowance)
+        return reason
+
+    def doubt_the_state(self) -> bool:
+        """True, once, if attempts fail before their first step, so that the state they start from may be at fault."""
+        if self._stepless < 2:
+            return False
+        self._stepless = 0
+        return True

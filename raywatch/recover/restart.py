@@ -1,0 +1,92 @@
+"""The one restart path, for crash, hang, lost node, notice and resize: rescue the state, and kill every worker."""
+
+import time
+from dataclasses import dataclass
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.faults import judge_exits
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.recover.attempt import Attempt, Stage
+from raywatch.recover.cast import Cast
+from raywatch.recover.incidents import Incidents
+from raywatch.recover.lessons import Lessons
+from raywatch.recover.news import News
+from raywatch.recover.nodes import Nodes
+from raywatch.recover.referee import Referee
+from raywatch.recover.saves import Saves
+from raywatch.recover.timing import in_thread
+from raywatch.state.keeper import Keeper
+
+_MOST_PATIENCE_S = 12.0
+
+
+@dataclass
+class Restart:
+    keeper: Keeper
+    cast: Cast
+    nodes: Nodes
+    news: News
+    incidents: Incidents
+    lessons: Lessons
+    saves: Saves
+
+    async def after(self, verdict: Verdict, referee: Referee, step_s: float) -> tuple[Verdict, str | None]:
+        """Returns the verdict, with what has been learned since, and the reason to give up if there is one."""
+        attempt, noticed_at = referee.attempt, time.time()
+        self.news.journal.emit("state", state="recovering")
+        for rank in verdict.ranks if verdict.remedy is Remedy.RETIRE else ():
+            attempt.seats[rank].retire()
+        if verdict.cut and (peer := self.nodes.get(verdict.cut[0])) and (node := self.nodes.get(verdict.cut[1])):
+            self.nodes.shun_until_reachable(node, peer)
+
+        safe_step = await self.end(attempt, verdict, step_s)
+        if verdict.cause is Cause.PROCESS_KILLED and not verdict.raised:
+            # Only Ray knows if it was its own memory monitor that killed, and it says so a moment later.
+            for view, now in zip(referee.snapshot.ranks, attempt.views(), strict=True):
+                view.ray_says, view.step = now.ray_says, now.step
+            verdict = judge_exits(referee.snapshot, referee.limits) or verdict
+        action = "restart" if verdict.remedy is not Remedy.MOVE else "move" if verdict.ranks else "resize"
+        self.incidents.begin(verdict, attempt, action, referee.stacks(), noticed_at)
+        if reason := self.lessons.learn(attempt, verdict, safe_step, self.saves.count):
+            self.incidents.give_up(reason)
+        return verdict, reason
+
+    async def end(self, attempt: Attempt, verdict: Verdict | None, step_s: float) -> int:
+        """With no verdict, the workers have finished. Returns the step that a tracked run could resume from."""
+        started, attempt.stage = attempt.stage is Stage.TRAINING, Stage.OVER
+        safe_step, why = await self._rescue(attempt, verdict, step_s) if verdict and started else (0, "")
+        await self.cast.clear(attempt.seats)
+        if started:
+            self.news.journal.emit("attempt_ended", attempt=attempt.number, step=attempt.step)
+        if attempt.under_way_at or verdict is None:
+            self.settle(attempt)
+        self.incidents.why_redone = self.incidents.why_redone or why
+        return safe_step
+
+    def settle(self, attempt: Attempt) -> None:
+        """The attempt has taken its first step, which closes the incidents before it."""
+        if attempt.settled:
+            return
+        attempt.settled, began = True, attempt.under_way_at
+        if began:
+            self.lessons.restart_s = 1 + attempt.running_s - (time.time() - began)
+        self.incidents.note_size(len(attempt.workers), self.keeper.global_batch_size)
+        self.incidents.close(began, max(worker.vitals.position.start_step for worker in attempt.workers))
+
+    async def _rescue(self, attempt: Attempt, verdict: Verdict, step_s: float) -> tuple[int, str]:
+        """Also returns why steps will be redone, if they will."""
+        reachable = [
+            rank
+            for rank, worker in enumerate(attempt.workers)
+            if worker.vitals.exit is None and not worker.node.gone and not self.nodes.is_quiet(worker.node)
+        ]
+        planned = verdict.remedy is Remedy.MOVE
+        blamed = set() if planned or verdict.raised or verdict.cut else set(verdict.ranks)
+        patience_s = min(1 + 2 * step_s, _MOST_PATIENCE_S) if planned else 0.0
+        try:
+            rescue = await in_thread(self.keeper.rescue, reachable, blamed, patience_s)
+        except Exception as error:
+            return 0, f"the state could not be rescued ({error!r})"
+        if self.keeper.tracked:
+            return rescue.step or 0, rescue.why
+        return 0, "the function resumes from its last reported checkpoint" if self.saves.count else "nothing was saved"
