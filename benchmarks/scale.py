@@ -59,7 +59,7 @@ async def simulated_run(folder, ranks, pace=1.0):
 async def start(supervisor, cluster):
     cluster.first_step = supervisor.attempt.step if supervisor.attempt else 0
     attempt = await supervisor.begin_attempt()
-    await supervisor.gather(attempt, lambda: list(range(len(attempt.workers))), print)
+    await attempt.gather(lambda: list(range(len(attempt.workers))), print)
     cluster.began = time.monotonic()
     await supervisor.launched(attempt, cluster.first_step)
     while attempt.first_step_at is None:

@@ -170,14 +170,14 @@ class WatchedController(Commands, TrainController):
 
     async def _start_group(self, group: SeatedGroup) -> None:
         run, attempt = self._run, group.attempt
-        progressed = not run.supervisor.start_is_suspect
+        progressed = not run.supervisor.lessons.doubt_the_state()
         resuming = spawn(
             in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders, progressed)
         )
         unreadable, self._unreadable = self._unreadable, False
         checkpoint_step = await in_thread(self._checkpoints.pass_over_damaged, self._checkpoint_manager, unreadable)
         run.supervisor.saves.available = self._checkpoint_manager.latest_checkpoint_result is not None
-        await run.call(run.supervisor.gather(attempt, group.rank_workers, note_error))
+        await run.call(attempt.gather(group.rank_workers, note_error))
         cue = Cue(attempt.number, self._function, attempt.holders, await resuming, checkpoint_step)
         await in_thread(group.start, cue)
         start_step = run.keeper.start_step if run.keeper.tracked else checkpoint_step

@@ -86,7 +86,9 @@ class SeatedGroup(WorkerGroup):
                 if rank == 0 and status.tag:
                     self.tags.append(status.tag)
                 self.had_finished |= status.had_finished
-                self.more_soon |= bool(status.training_report) or (status.ending and status.running)
+                self.more_soon |= bool(status.training_report) or (
+                    status.ending and status.running and not status.failure
+                )
                 status.preemption_info = None  # The supervisor plans the move.
             elif status.error is not None:
                 self.errors.setdefault(rank, status.error)

@@ -35,6 +35,8 @@ class Cast:
     def refill(self, seats: list[Seat]) -> None:
         """Give each seat an understudy."""
         for seat in seats:
+            if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.vitals.gpus):
+                seat.retire()
             if seat.understudy is not None and seat.understudy.broken:
                 if seat.understudy.hello is None:
                     self._failed_at = self._clock.now()

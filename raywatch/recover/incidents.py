@@ -1,13 +1,15 @@
 """Follows each incident from its verdict to the first step after it."""
 
 import itertools
+import logging
 import time
 from dataclasses import replace
 
 from raywatch.diagnose.advice import ADVICE
 from raywatch.diagnose.causes import Cause
-from raywatch.diagnose.verdict import Verdict
+from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.record.incident import Incident
+from raywatch.record.words import duration
 from raywatch.recover.attempt import Attempt
 from raywatch.recover.news import News
 
@@ -15,8 +17,11 @@ from raywatch.recover.news import News
 class Incidents:
     """Faults that follow each other with no step between are open together, and share the downtime."""
 
-    def __init__(self, run: str, news: News) -> None:
-        self._run, self._news = run, news
+    def __init__(self, run: str, news: News, alert_after_s: float) -> None:
+        self._run, self._news, self._alert_after_s = run, news, alert_after_s
+        self._size: tuple[int, int | None] | None = None
+        self._mark: object = None
+        self._moved_at: float | None = time.time()
         self._ids = itertools.count(news.journal.next_incident)
         self.open: list[Incident] = []
         self.why_redone = ""
@@ -58,12 +63,47 @@ class Incidents:
         self.call_for_person("gave_up", f"giving up: {reason}")
         self.open = []
 
-    def alert(self, summary: str, step: int, since: float, action: str) -> None:
-        """No progress for long. It is no fault of its own, so the journal has it as a warning."""
-        self._news.journal.emit("warning", key=f"no progress at {step}", message=summary)
-        blank = Incident(0, self._run, 0, since, Cause.UNKNOWN, (), None, step, summary, (summary,), action)
-        base = self.open[-1] if self.open else blank
-        self._news.announce(replace(base, summary=summary, action=action, needs_person=True))
+    def say_waiting(self, shortage: str) -> None:
+        why = f"{self.open[-1].summary}\n          " if self.open else ""
+        self._news.say(logging.WARNING, f"{why}waiting for machines: {shortage}")
+
+    def give_up_waiting(self, shortage: str, limit_s: float) -> str:
+        """Returns the message for the error."""
+        summary = f"no machines after {duration(limit_s)}: {shortage}"
+        advice = "Add machines, ask for fewer workers, or raise WatchConfig.capacity_timeout_s."
+        cause = self.open[-1].cause if self.open else Cause.ENVIRONMENT
+        self.begin(Verdict(cause, Remedy.END, (), summary, (), advice), None, "wait", "", time.time())
+        self.give_up(f"capacity_timeout_s is {limit_s:g}")
+        return f"{summary}. {advice}"
+
+    def expect_progress(self, mark: object) -> None:
+        """Calls for a person, once, when `mark` has not changed for long. None is no news."""
+        since = self._moved_at
+        if mark is not None and mark != self._mark:
+            self._mark, self._moved_at = mark, time.time()
+        elif since is not None and time.time() - since >= self._alert_after_s:
+            self._moved_at, status = None, self._news.journal.status()
+            state, detail, step = status["state"], status["detail"], status["step"]
+            summary = f"no progress for {duration(time.time() - since)}: the run is {state}"
+            summary += f" ({detail})" if detail else ""
+            # It is no fault of its own, so the journal has it as a warning.
+            self._news.journal.emit("warning", key=f"no progress at {step}", message=summary)
+            blank = Incident(0, self._run, 0, since, Cause.UNKNOWN, (), None, step, summary, (summary,), "")
+            base, action = self.open[-1] if self.open else blank, "wait" if state == "waiting" else "warn"
+            self._news.announce(replace(base, summary=summary, action=action, needs_person=True))
+
+    def note_size(self, workers: int, global_batch_size: int | None) -> None:
+        before, self._size = self._size, (workers, global_batch_size)
+        if not self.open or before is None or before[0] == workers:
+            return
+        note = f"the run went from {before[0]} to {workers} workers"
+        if before[1] is None or global_batch_size is None:
+            note += ", and its global batch size with them, unless the function divides it by the world size"
+        elif before[1] == global_batch_size:
+            note += f"; the global batch size stays {global_batch_size:,}"
+        else:
+            note += f", and the global batch size from {before[1]:,} to {global_batch_size:,}"
+        self.amend(action="resize", note=note)
 
     def close(self, at: float | None, resumed_step: int) -> None:
         """Training goes on. `at` is the Unix time of its first step."""

@@ -69,7 +69,7 @@ class Node:
         for knock, made_at in list(self.knocks.items()):
             answer = knock.answer()
             if answer:
-                self.answered_at, self.doubted = now, False
+                self.answered_at, self.doubted, self.gone = now, False, None
             elif answer is False:
                 self.gone, self.doubted = self.gone or f"Ray has stopped on {self.address}", True
             elif now - made_at >= _ANSWER_S and max(self.heard_at, self.answered_at) <= made_at:
@@ -173,8 +173,8 @@ class Nodes:
             self._nodes[node_id] = Node(alive[node_id], now)
         for node_id in self._nodes.keys() - alive.keys():
             node = self._nodes.pop(node_id)
-            for knock in node.knocks:
-                knock.close()
+            while node.knocks:
+                node.knocks.popitem()[0].close()
             node.gone = node.gone or f"Ray has marked {node.address} as dead"
             spawn(self._dismiss(node))
 
@@ -198,7 +198,7 @@ class Nodes:
 
     async def _listen(self, node: Node) -> None:
         wait_s = 0.0
-        while not node.gone:
+        while True:
             asked_at = self.clock.now()
             answer = spawn(reply(node.sentinel.beat.remote(self.stalled, wait_s)))
             patience_s = _STUCK_SENTINEL_S if wait_s else _SENTINEL_STARTS_WITHIN_S

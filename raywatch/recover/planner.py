@@ -1,5 +1,6 @@
 """Plans the restarts that no fault forces: ahead of a preemption, or to grow."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -17,11 +18,10 @@ class Planner:
     def __init__(self, resize_interval_s: float, grace_s: float, on_notice: Callable[[Attempt, Notice], None]) -> None:
         self._resize_interval_s, self._grace_s, self._on_notice = resize_interval_s, grace_s, on_notice
         self._told: tuple[int, set[str]] | None = None
-        self.shrunk_by = Cause.UNKNOWN
 
-    def judge(self, attempt: Attempt, snapshot: Snapshot, prospects: Prospects) -> Verdict | None:
+    def judge(self, attempt: Attempt, snapshot: Snapshot, prospects: Prospects, last_cause: Cause) -> Verdict | None:
         if attempt.stage is not Stage.TRAINING:
-            return None
+            return judge_notice(snapshot, prospects, -math.inf, 0)  # Ray starts no process on a draining node.
         notice: Notice = {}
         for rank, seat in enumerate(attempt.seats):
             if seat.node.leaves_at:
@@ -33,5 +33,5 @@ class Planner:
             left_s = min(deadline for deadline, _ in notice.values()) - time.time()
             return judge_notice(snapshot, prospects, left_s, self._grace_s)
         if began := attempt.under_way_at:
-            return judge_growth(snapshot, prospects, time.time() - began, self._resize_interval_s, self.shrunk_by)
+            return judge_growth(snapshot, prospects, time.time() - began, self._resize_interval_s, last_cause)
         return None

@@ -50,6 +50,10 @@ class Seat:
     def warm(self) -> bool:
         return self.understudy is not None and self.understudy.warm
 
+    def retire(self) -> None:
+        """Its node gets no new seat either, since that could be the same GPU."""
+        self.retired = self.node.retired = True
+
 
 @dataclass(eq=False)
 class _Group:
