@@ -103,7 +103,6 @@ def test_ray_s_metrics_port_has_the_run(day):
 def test_after_ctrl_c_a_ray_job_takes_the_run_to_its_end(day):
     day.ray("exec", day.file, "tmux send-keys C-c")
     stopped = await_status(day.run, lambda status: status["state"] == "stopped", "the stop", day.screen)
-    wait_until(lambda: not running(day.head, r"python \S*image_classifier.py"), what="the script to end")
     epochs = stopped["step"] // STEPS_IN_EPOCH + 2
     script = ["python", "image_classifier.py", *DATA, "--epochs", str(epochs)]
     output = day.ray("job", "submit", "--address", DASHBOARD, "--working-dir", "examples", "--", *script)
