@@ -26,7 +26,7 @@ def lingering(config):
 def pace(config):
     """Once the notice is out, steps are slow until the test has seen the run move."""
     if lingering(config) and Path(config["folder"], "done-1").exists():
-        time.sleep(1)
+        time.sleep(2)
 
 
 class Reports(ray.train.UserCallback):

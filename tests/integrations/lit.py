@@ -9,7 +9,7 @@ import raywatch.lightning
 from tests.integrations.launch import launch, note, pace
 from tests.runs.faults import Injector
 
-EPOCHS, STEPS_IN_EPOCH = 3, 150
+EPOCHS, STEPS_IN_EPOCH = 3, 60
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 

@@ -1,10 +1,15 @@
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 
 transformers = pytest.importorskip("transformers")
 
+import torch  # noqa: E402
+from ray.train import Checkpoint  # noqa: E402
+
 import raywatch.huggingface  # noqa: E402
+from raywatch import frameworks  # noqa: E402
 from tests.integrations.harness import Script, files_in  # noqa: E402
 from tests.integrations.hf import SAVE_STEPS, STEPS  # noqa: E402
 from tests.runs.faults import Fault  # noqa: E402
@@ -60,3 +65,41 @@ def test_settings_that_could_not_resume_are_refused(only_model, every_s, complai
     trainer = SimpleNamespace(args=SimpleNamespace(save_only_model=only_model))
     with pytest.raises(ValueError, match=complaint):
         raywatch.huggingface.train(trainer, save_every_s=every_s)
+
+
+@pytest.mark.parametrize("save_strategy", ["no", "epoch"])
+def test_resuming_from_any_checkpoint_gives_the_same_weights(monkeypatch, tmp_path, save_strategy):
+    """In this process, with a folder in place of Ray Train and a notice at every step."""
+    reports, newest = [], None
+
+    def report(metrics, checkpoint):
+        kept = tempfile.mkdtemp(dir=tmp_path)
+        reports.append((metrics["step"], metrics["interim"], Checkpoint(checkpoint.to_directory(kept))))
+
+    monkeypatch.setattr(frameworks, "barrier", lambda: None)
+    monkeypatch.setattr(frameworks, "broadcast_from_rank_zero", lambda value: value)
+    monkeypatch.setattr(frameworks.SaveClock, "due", lambda _: True)
+    monkeypatch.setattr("ray.train.get_context", lambda: SimpleNamespace(get_world_rank=lambda: 0))
+    monkeypatch.setattr("ray.train.get_checkpoint", lambda: newest)
+    monkeypatch.setattr("ray.train.report", report)
+
+    def train():
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (3, 4))]
+        arguments = transformers.TrainingArguments(
+            tempfile.mkdtemp(dir=tmp_path),
+            max_steps=5,
+            per_device_train_batch_size=1,
+            save_strategy=save_strategy,
+            use_cpu=True,
+            report_to="none",
+        )
+        output = raywatch.huggingface.train(transformers.Trainer(model, arguments, train_dataset=data))
+        return output.global_step, model.lm_head.weight.tolist()
+
+    expected, saved = train(), list(reports)
+    assert [step for step, interim, _ in saved if interim] == [1, 2, 3, 4, 5]
+    assert [step for step, interim, _ in saved if not interim] == ([5] if save_strategy == "no" else [3, 5])
+    for step, _, newest in saved:  # noqa: B007
+        assert train() == expected, step

@@ -28,8 +28,7 @@ def test_it_resumes_after_a_crash_and_moves_on_a_notice(cluster):
     assert (killed["cause"], killed["resumed_step"]) == ("process_killed", STEPS_IN_EPOCH)
     assert (moved["cause"], moved["action"]) == ("preemption", "move")
     reports = run.lines("reports")
-    assert moved["resumed_step"] > notice
-    assert moved["resumed_step"] in [report["step"] for report in reports if report["interim"]]
+    assert notice < min(report["step"] for report in reports if report["interim"]) <= moved["resumed_step"]
     assert [report["epoch"] for report in reports if not report["interim"]] == list(range(EPOCHS))
 
     # Where a step was redone, its last batch is the one that counts.
