@@ -61,7 +61,7 @@ class _DataPosition(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
         loaders = trainer.fit_loop._combined_loader.flattened
         batchers = [getattr(loader, "batch_sampler", None) for loader in loaders]
-        samplers = [getattr(each, "sampler", None) for each in (*loaders, *batchers)]
+        samplers: list[Any] = [getattr(each, "sampler", None) for each in (*loaders, *batchers)]
         samplers = [sampler for sampler in samplers if hasattr(sampler, "set_epoch")]
         if not samplers or trainer.current_epoch == 0:
             return

@@ -33,6 +33,7 @@ def test_a_search_outlives_its_nodes_and_its_driver(cluster):
     def status(fate):
         return find_run(f"{first.path}-{ids[fate]}").status()
 
+    first.wait(lambda: first.fired(0), "the preemption")
     first.wait(lambda: first.lines("fitted") == ["preempted"], "the end of the preempted run")
     first.wait(lambda: heard(first, "interrupted"), "the interrupted trial's first epoch")
     first.wait(lambda: saved_states(first) == ["ERROR", "RUNNING", "RUNNING", "TERMINATED"], "Tune's saving two ends")
