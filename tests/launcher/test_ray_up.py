@@ -55,7 +55,7 @@ def running(node, command):
 def test_a_notice_moves_the_run_and_no_step_is_redone(day):
     status = status_of(day.run)
     assert "Compute Engine is preempting" in (day.preempted.home / "raywatch-notices.log").read_text()
-    assert story(status) == [("preemption", 0)]
+    assert story(status) == [("preemption", 0)], json.dumps([status["incidents"], status["attempts"], status["notes"]])
     assert status["incidents"][0]["node"] == day.preempted.address
     assert {rank["node"] for rank in status["ranks"]} == {node.address for node in day.workers if node.alive}
     assert not [warning for warning in status["warnings"] if "notice watcher" in warning["message"]]
