@@ -37,6 +37,8 @@ def test_it_resumes_after_a_lost_node_and_moves_on_a_notice(cluster, model_folde
     loss, notice = SAVE_STEPS + 6, SAVE_STEPS + 3
     faults = [Fault("vanish", rank=0, step=loss), Fault("notice", step=notice, after=0, seconds=600)]
     run = Script(cluster, "hf", faults, env={"HF_HUB_OFFLINE": "1"}, linger=True, model=model_folder)
+    run.wait(lambda: run.fired(0), "the fault")
+    run.wait(lambda: run.fired(1), "the notice")
     run.wait(lambda: any(report["interim"] for report in run.lines("reports")), "a save on the notice")
     cluster.add_node()
     run.wait(lambda: len(run.incidents) == 2, "the move")

@@ -19,6 +19,8 @@ def test_it_resumes_after_a_crash_and_moves_on_a_notice(cluster):
     crash, notice = STEPS_IN_EPOCH + 20, STEPS_IN_EPOCH + 3
     faults = [Fault("kill", step=crash), Fault("notice", rank=0, step=notice, after=0, seconds=600)]
     run = Script(cluster, "lit", faults, linger=True)
+    run.wait(lambda: run.fired(0), "the fault")
+    run.wait(lambda: run.fired(1), "the notice")
     run.wait(lambda: len(run.incidents) == 2, "the move")
     run.hurry()
 
