@@ -3,6 +3,7 @@
 import lightning.pytorch as pl
 import torch
 from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, prepare_trainer
+from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import raywatch.lightning
@@ -46,7 +47,8 @@ def train(config):
         plugins=[RayLightningEnvironment()],
         **QUIET,
     )
-    loader = StatefulDataLoader(range(4 * STEPS_IN_EPOCH), batch_size=2, shuffle=True)
+    samples = range(4 * STEPS_IN_EPOCH)
+    loader = StatefulDataLoader(samples, batch_size=2, sampler=DistributedSampler(samples))
     raywatch.lightning.fit(prepare_trainer(trainer), Module(on_batch), loader)
     return {"step": trainer.global_step, "lr": trainer.optimizers[0].param_groups[0]["lr"]}
 
