@@ -11,6 +11,7 @@ from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, na
 from raywatch.diagnose.stacks import format_ranks
 from raywatch.diagnose.verdict import Remedy, Verdict
 
+_LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares=1), makes the next loss cheaper."
 _SYMPTOMS = {Cause.PEER_LOST, Cause.COLLECTIVE_TIMEOUT, Cause.NETWORK}
 _REMEDIES = {
     Cause.USER_ERROR: Remedy.END,
@@ -50,7 +51,7 @@ def judge_silence(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     reasons = [node.gone or f"{node.address} has not answered for {node.unanswered_s:.0f} s" for node in nodes]
     cause, what = (Cause.PREEMPTION, "preempted") if nodes[0].draining else (Cause.NODE_LOST, "lost")
     summary = f"{name(lost)} {_was(lost)} {what} {_when(snapshot)}: {reasons[0]}"
-    return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons))
+    return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons), _LOST)
 
 
 def judge_gpus(snapshot: Snapshot) -> Verdict | None:

@@ -9,6 +9,7 @@ from raywatch.diagnose.verdict import Remedy, Verdict, count
 
 RAY_RESIZE_INTERVAL_S = 60.0
 TRACKED_RESIZE_INTERVAL_S = 2.0
+_NOTHING_TO_DO = "Nothing: this restart was planned."
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_
         return None
     summary = f"{name(leaving)} had to leave: its node got a preemption notice"
     evidence = f"{max(left_s, 0):.0f} s of the notice were left, and {'a' if replaced else 'no'} replacement was ready"
-    return Verdict(Cause.PREEMPTION, Remedy.MOVE, numbers(leaving), summary, (evidence,))
+    return Verdict(Cause.PREEMPTION, Remedy.MOVE, numbers(leaving), summary, (evidence,), _NOTHING_TO_DO)
 
 
 def judge_growth(
@@ -49,7 +50,7 @@ def judge_growth(
     if not _good_moment(snapshot, prospects) and (prospects.tracked or not prospects.never_saves):
         return None
     summary = f"the run grew: there is room for {count(gain, 'more worker')}"
-    return Verdict(shrunk_by, Remedy.MOVE, (), summary, (summary,))
+    return Verdict(shrunk_by, Remedy.MOVE, (), summary, (summary,), _NOTHING_TO_DO)
 
 
 def _good_moment(snapshot: Snapshot, prospects: Prospects) -> bool:

@@ -130,7 +130,12 @@ class Attempt:
 
     @property
     def under_way_at(self) -> float | None:
-        return self.first_step_at or (None if self.tracked else self.reported_at)
+        """The time of its first step. For a function that takes no steps that can be seen, that of its first report."""
+        if first_step_at := self.first_step_at:
+            return first_step_at
+        # A report can overtake the heartbeat that says where the function has resumed, and whether it is tracked.
+        heard = self.reported_at and self.workers[0].heard_wall_s > self.reported_at
+        return self.reported_at if heard and not self.tracked else None
 
     def fault_at(self, verdict: Verdict) -> float:
         """The Unix time of the last step before the fault. With no step, that of the fault itself, roughly."""

@@ -71,10 +71,7 @@ class Restart:
         if began:
             self.lessons.restart_s = 1 + attempt.running_s - (time.time() - began)
         self.incidents.note_size(len(attempt.workers), self.keeper.global_batch_size)
-        resumed_step = max(worker.vitals.position.start_step for worker in attempt.workers)
-        if self.keeper.tracked and not attempt.tracked:  # A report has overtaken the first heartbeat since `track`.
-            resumed_step = attempt.start_step
-        self.incidents.close(began, resumed_step)
+        self.incidents.close(began, max(worker.vitals.position.start_step for worker in attempt.workers))
 
     async def _rescue(self, attempt: Attempt, verdict: Verdict, step_s: float) -> tuple[int, str]:
         """Also returns why steps will be redone, if they will."""

@@ -34,6 +34,8 @@ class Stall:
     def __init__(self, attempt: Attempt, longest_waits_s: dict[Phase, float]) -> None:
         self._attempt, self._longest_waits_s = attempt, longest_waits_s
         self.moves = 0
+        self._typical = False
+        """Should the stall end by itself, it tells how long such waits can be."""
         self.phase = Phase.STEP
         """Whether the ranks stand in a step or between epochs."""
         self._reset(attempt.clock.now())
@@ -74,7 +76,7 @@ class Stall:
 
     def _reset(self, since: float) -> None:
         self._since = since
-        self._typical: bool = False
+        self._typical = False
         self._samples: dict[int, deque[_Sample]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._insides: dict[int, Inside] = {}
         self._inspection: asyncio.Task | None = None

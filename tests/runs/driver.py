@@ -1,5 +1,6 @@
 """A user's script: runs one job as a JSON file describes it, and writes down the outcome."""
 
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.v2._internal.execution.callback import WorkerCallback
 
 import raywatch
+from testbed.bucket import Bucket
 from tests.runs import jobs
 from tests.runs.faults import Injector
 
@@ -49,7 +51,7 @@ class RendezvousPoint(WorkerCallback):
         torch.distributed.init_process_group = init_process_group
 
 
-def fit(spec):
+def fit(spec, filesystem):
     config, folder = spec["config"], spec["config"]["folder"]
     workers = spec["workers"] if isinstance(spec["workers"], int) else tuple(spec["workers"])
     arguments = {
@@ -60,6 +62,7 @@ def fit(spec):
         "run_config": ray.train.RunConfig(
             name=spec["name"],
             storage_path=spec["storage"],
+            storage_filesystem=filesystem,
             callbacks=[Recorder(folder), RendezvousPoint(config)],
             failure_config=ray.train.FailureConfig(**spec.get("failures", {})),
             checkpoint_config=ray.train.CheckpointConfig(**spec.get("checkpoints", {})),
@@ -76,9 +79,19 @@ def fit(spec):
 
 def main(path):
     spec = json.loads(Path(path).read_text())
+    if spec["storage"] != Bucket.name:
+        return run(spec)
+    with Bucket() as bucket:
+        requests = itertools.count()
+        bucket.refuse = lambda method, path: method == "PUT" and next(requests) % 7 == 6
+        run(spec, bucket.filesystem())
+        append(f"{spec['config']['folder']}/refused", bucket.refused)
+
+
+def run(spec, filesystem=None):
     ray.init(runtime_env={"env_vars": spec.get("job_env", {})})
     try:
-        result = fit(spec)
+        result = fit(spec, filesystem)
         outcome = {
             "value": result.return_value,
             "metrics": result.metrics,

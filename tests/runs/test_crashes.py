@@ -1,5 +1,11 @@
 """Processes that die or raise."""
 
+import json
+import signal
+
+import pytest
+
+from testbed.bucket import Bucket, why_no_bucket
 from tests.runs.faults import Fault
 from tests.runs.harness import Run, assert_nothing_left
 
@@ -18,6 +24,35 @@ def test_crashes_cost_no_step_and_each_report_is_heard_once(local_ray, faultless
     assert run.output.count("training again after") == 3
     assert len(run.lines("exceptions")) == 3
     assert_nothing_left(local_ray)
+
+
+@pytest.mark.skipif(why_no_bucket() is not None, reason=why_no_bucket() or "")
+def test_with_no_survivor_a_run_resumes_from_a_bucket_that_often_answers_503(local_ray, weights):
+    faults = [Fault("outside", 0, 25), Fault("outside", 1, 25)]
+    run = Run(local_ray, faults=faults, storage=Bucket.name)
+    run.wait(lambda: run.fired(0) and run.fired(1), "step 25")
+
+    def saved():
+        return (json.loads(run.command("status", "--json").stdout)["checkpoint"] or {}).get("step") == 20
+
+    run.wait(saved, "the checkpoint")
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for index in (0, 1):
+            local_ray.head.signal(run.fired(index)["pid"], number)
+    assert run.value() == weights
+    (incident,) = run.lines("incidents")
+    assert (incident["resumed_step"], incident["steps_redone"]) == (20, 5)
+    assert run.finish()["checkpoint"].startswith(f"{Bucket.name}/{run.name}/raywatch/")
+    assert run.lines("refused")[0] > 0
+
+
+def test_the_wait_for_machines_can_be_limited(local_ray):
+    run = Run(local_ray, workers=3, scaling={"use_gpu": True}, watch={"capacity_timeout_s": 4, "alert_after_s": 3})
+    assert "2 of 3 GPUs" in run.finish()["message"]
+    assert [(each["action"], each["needs_person"]) for each in run.lines("incidents")] == [
+        ("wait", True),
+        ("gave_up", True),
+    ]
 
 
 def test_the_users_exception_fails_at_once_with_its_traceback_on_top(local_ray):

@@ -26,6 +26,8 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
     ]
     run = Run(local_ray, faults=[*harmless, Fault("deadlock", 1, 25), Fault("freeze", 0, 33)])
     run.wait(lambda: run.fired(4), "step 22")
+    (sentinel,) = [pid for pid, line in local_ray.head.processes().items() if "Sentinel" in line]
+    local_ray.head.signal(sentinel, signal.SIGKILL)
     (controller,) = [pid for pid, line in local_ray.head.processes().items() if "WatchedController" in line]
     local_ray.head.signal(controller, signal.SIGSTOP)
     run.release(4)
@@ -39,6 +41,7 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
     assert "1 rank waits for it in all_reduce" in deadlock["summary"]
     assert "SIGSTOP" in freeze["summary"]
     assert any("rank 0" in warning and "it works at faults.py" in warning for warning in run.warnings)
+    assert any("sentinel" in warning for warning in run.warnings)
     assert_nothing_left(local_ray)
 
 

@@ -25,9 +25,11 @@ def test_a_notice_moves_a_tracked_run_and_so_does_one_for_every_node(cluster, we
     assert [incident["action"] for incident in run.incidents] == ["move", "move"]
 
 
-def test_an_untracked_function_hears_of_a_notice_and_moves_after_it_saves(cluster):
+def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves(cluster):
     config = {"heed_notices": True, "epochs": 12, "linger_s": 0.3}
-    run = Run(cluster, "untracked", [Fault("notice", 1, 2, seconds=280)], config=config, linger=True)
+    run = Run(cluster, "untracked", config=config, linger=True, watch={"spares": 1})
+    run.wait(lambda: run.status.get("spares_ready"), "the spare")
+    assert "30 s preemption notice" in run.command("drill", "notice", "--rank", "1").stdout
     run.wait(lambda: run.lines("incidents"), "the move")
     run.hurry()
     run.value()
