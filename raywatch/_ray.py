@@ -3,7 +3,6 @@
 import ray
 from ray._private import ray_constants, services, state, worker
 from ray._private.accelerators import get_all_accelerator_resource_names
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 
 SUPPORTED_VERSION = "2.61"
@@ -30,14 +29,13 @@ def draining_nodes() -> dict[str, float | None]:
     return {node: ms / 1000 or None for node, ms in (state.state.get_draining_nodes() or {}).items()}
 
 
-def can_autoscale() -> bool:
-    return bool(state.get_max_resources_from_cluster_config())
-
-
-def cpu_is_awaited() -> bool:
-    """A task or an actor is waiting for a CPU."""
-    requests = get_cluster_resource_state(worker.global_worker.gcs_client).pending_resource_requests
-    return any(each.request.resources_bundle.get("CPU") for each in requests)
+def cpu_is_awaited_in_vain() -> bool:
+    """A task or an actor waits for a CPU, and no autoscaler is starting a machine."""
+    status = autoscaler_pb2.GetClusterStatusReply.FromString(worker.global_worker.gcs_client.get_cluster_status(5))
+    awaited = (each.request.resources_bundle for each in status.cluster_resource_state.pending_resource_requests)
+    scaling = status.autoscaling_state
+    growing = scaling.pending_instance_requests or scaling.pending_instances or scaling.failed_instance_requests
+    return any(bundle.get("CPU") for bundle in awaited) and not growing
 
 
 def accelerator_names() -> set[str]:

@@ -19,8 +19,8 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from raywatch._ray import NAMESPACE, NODE_ID_LABEL
 from raywatch.config import WatchConfig
 from raywatch.control.controller import WatchedController
-from raywatch.control.run import SecondWriter
 from raywatch.record.incident import Incident
+from raywatch.record.reader import other_writer
 from raywatch.watch.nccl import settings_to_copy
 
 logger = logging.getLogger("raywatch")
@@ -33,8 +33,11 @@ _REGISTRY_VARIABLES = ("RAYWATCH_HOME",)
 def start_controller(config: WatchConfig, arguments: dict[str, Any]) -> Any:
     run_config = arguments["train_run_context"].run_config
     context = ray.get_runtime_context()
-    # The name is the lock against a second writer in this cluster; the journal guards against other clusters.
-    place = hashlib.sha256(run_config.storage_context.experiment_fs_path.encode()).hexdigest()[:8]
+    storage = run_config.storage_context
+    if writer := other_writer(storage.storage_filesystem, storage.experiment_fs_path):
+        raise _still_running(run_config.name, writer)
+    # The actor's name also stops two launches that come at once, before either has a journal.
+    place = hashlib.sha256(storage.experiment_fs_path.encode()).hexdigest()[:8]
     name = f"{run_config.name}@{place}"
     in_job = context.runtime_env.env_vars()
     nccl_settings = {key: value for key, value in settings_to_copy(os.environ).items() if key not in in_job}
@@ -55,7 +58,11 @@ def start_controller(config: WatchConfig, arguments: dict[str, Any]) -> Any:
     try:
         return patiently(actor_class.remote, replace(config, on_incident=None), name, nccl_settings, **arguments)
     except ray.exceptions.ActorAlreadyExistsError:
-        raise ControllerError(SecondWriter(run_config.name, "on this Ray cluster")) from None
+        raise _still_running(run_config.name, "on this Ray cluster") from None
+
+
+def _still_running(name: str, writer: str) -> ControllerError:
+    return ControllerError(RuntimeError(f"The run {name!r} is still running ({writer}). Stop it, or use another name."))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from raywatch.config import WatchConfig
 from raywatch.control.launcher import Launcher
 from raywatch.control.worker import Settings
 from raywatch.diagnose.retries import Allowance
-from raywatch.record.reader import other_writer
 from raywatch.recover.attempt import Attempt
 from raywatch.recover.news import News
 from raywatch.recover.planner import Notice
@@ -27,21 +26,11 @@ T = TypeVar("T")
 _TRACKED_CHECKPOINTS = 3
 
 
-class SecondWriter(RuntimeError):
-    def __init__(self, name: str, writer: str) -> None:
-        super().__init__(f"The run {name!r} is still running ({writer}). Stop it first, or choose another name.")
-
-    def __reduce__(self) -> tuple:
-        return RuntimeError, self.args
-
-
 class WatchedRun:
     def __init__(self, context: Any, config: WatchConfig, actor_name: str, nccl_settings: dict[str, str]) -> None:
         self._context, self._config, self._nccl_settings = context, config, nccl_settings
         run_config, scaling = context.run_config, context.scaling_config
         filesystem, path = run_config.storage_context.storage_filesystem, run_config.storage_context.experiment_fs_path
-        if writer := other_writer(filesystem, path):
-            raise SecondWriter(run_config.name, writer)
         self.news = News(filesystem, path, run_config.name)
         self.news.journal.emit(
             "run_started",

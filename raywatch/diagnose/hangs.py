@@ -14,6 +14,7 @@ from raywatch.diagnose.verdict import Remedy, Verdict, count
 
 # Above what an idle Ray worker's own threads use.
 WORKING_CPUS, WORKING_BYTES_PER_S = 0.1, 50_000
+AUTOSCALER_REACTS_S = 30.0
 
 _UNEVEN = (
     "Give every rank the same number of batches (a DistributedSampler, or drop_last=True), "
@@ -48,6 +49,10 @@ def gpu_works(gpu: GpuReading) -> bool:
     return (gpu.memory_utilization or 0) > 2
 
 
+def waits_for_data(stacks: tuple[Stack, ...]) -> bool:
+    return any("/ray/data/" in frame.file for stack in stacks if stack.training for frame in stack.frames)
+
+
 def judge_stall(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     if verdict := _judge_stopped(snapshot, limits):
         return verdict
@@ -60,7 +65,8 @@ def judge_stall(snapshot: Snapshot, limits: Limits) -> Verdict | None:
         groups[_doing(rank, limits)].append(rank)
     if len(groups[Doing.DONE]) + len(groups[Doing.UNHEARD]) == len(snapshot.ranks):
         return None
-    if groups[Doing.DATA] and snapshot.no_free_cpu and not groups[Doing.WORKING]:
+    starved = snapshot.no_free_cpu and snapshot.stalled_s >= min(AUTOSCALER_REACTS_S, limits.working_s)
+    if starved and groups[Doing.DATA] and not groups[Doing.WORKING]:
         summary = f"{name(groups[Doing.DATA])} got no data{_at(groups[Doing.DATA][0])}: Ray Data has no CPU to run on"
         return Verdict(Cause.ENVIRONMENT, Remedy.END, numbers(groups[Doing.DATA]), summary, (summary,), _NO_CPU)
     if busy := groups[Doing.WORKING] + groups[Doing.DATA]:
@@ -84,7 +90,7 @@ def _doing(rank: RankView, limits: Limits) -> Doing:
         return Doing.WORKING
     if _awaited(rank):
         return Doing.COLLECTIVE
-    if any("/ray/data/" in frame.file for frame in _frames(rank)):
+    if waits_for_data(rank.stacks):
         return Doing.DATA
     return Doing.WORKING if work.cpus >= WORKING_CPUS else Doing.IDLE
 
@@ -128,7 +134,7 @@ def _judge_slow(snapshot: Snapshot, limits: Limits, ranks: list[RankView], group
         f"it {verb}{_at(ranks[0])}{_waiters(groups)}"
     )
     remedy = Remedy.RESTART if snapshot.stalled_s >= limits.working_s else Remedy.WARN
-    return Verdict(Cause.HANG, remedy, numbers(ranks), summary, _evidence(groups), _SLOW)
+    return Verdict(Cause.HANG, remedy, numbers(ranks), summary, _evidence(groups), _SLOW, guess=True)
 
 
 def _hang(snapshot: Snapshot, idle: list[RankView], groups: Groups) -> Verdict:
@@ -140,7 +146,7 @@ def _hang(snapshot: Snapshot, idle: list[RankView], groups: Groups) -> Verdict:
     else:
         what = f"it waits{_at(first)}"
     summary = f"{name(idle)} hung at step {snapshot.step:,}: {what}{_waiters(groups)}"
-    return Verdict(Cause.HANG, Remedy.RESTART, numbers(idle), summary, _evidence(groups), _SLOW)
+    return Verdict(Cause.HANG, Remedy.RESTART, numbers(idle), summary, _evidence(groups), _SLOW, guess=True)
 
 
 def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Verdict | None:
@@ -166,7 +172,7 @@ def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Ve
         if snapshot.stalled_s < limits.idle_s:
             return _judge_slow(snapshot, limits, inside, groups)
         summary = f"all ranks entered {_awaited(inside[0])} {step}, but it does not finish{_at(inside[0])}"
-        return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, evidence, raised=True)
+        return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, evidence, raised=True, guess=True)
     if done:
         return mismatch(done, f"left the loop early and finished {step}{_waiters(groups)}", _UNEVEN)
     if reporting:

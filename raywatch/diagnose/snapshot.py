@@ -77,7 +77,7 @@ class Snapshot:
     cuts: tuple[tuple[str, str], ...] = ()
     """Pairs of node ids that cannot reach each other."""
     no_free_cpu: bool = False
-    """A task waits for a CPU, placement groups reserve them all, and the cluster cannot grow."""
+    """A task waits for a CPU, placement groups reserve them all, and no machine is on its way."""
 
     @property
     def step(self) -> int:

@@ -28,6 +28,8 @@ class Verdict:
     advice: str = ""
     raised: bool = False
     """It rests on an exception. The ranks that raised are otherwise sound."""
+    guess: bool = False
+    """The wait might have ended by itself."""
     cut: tuple[str, str] | None = None
     """The ids of two nodes that cannot reach each other."""
 

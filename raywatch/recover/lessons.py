@@ -25,7 +25,7 @@ class Lessons:
     def learn(self, attempt: Attempt, verdict: Verdict, safe_step: int, saves: int) -> str | None:
         """Take in an attempt that has ended. Returns the reason to give up, if there is one."""
         started, under_way = attempt.launched_at is not None, attempt.under_way_at is not None
-        if started and verdict.cause is Cause.HANG:
+        if verdict.guess:
             self.hung_at_step = attempt.step
         self.failed_starts = 0 if started else self.failed_starts + (verdict.cause is Cause.NETWORK)
         if under_way:

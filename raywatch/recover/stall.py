@@ -8,7 +8,7 @@ import ray
 
 from raywatch import _ray
 from raywatch.diagnose.deadlines import Limits
-from raywatch.diagnose.hangs import gpu_works
+from raywatch.diagnose.hangs import gpu_works, waits_for_data
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import RankView, Snapshot, Work
 from raywatch.recover.attempt import Attempt, Stage
@@ -132,7 +132,7 @@ class Stall:
             self._reset(self._attempt.clock.now())
             return
         self._insides, self._cuts = dict(enumerate(insides)), cuts
-        self._no_free_cpu = _no_free_cpu()
+        self._no_free_cpu = any(waits_for_data(inside.stacks) for inside in insides) and _no_free_cpu()
         self._inspections, self._inspected_s = self._inspections + 1, self.seconds
 
 
@@ -144,7 +144,7 @@ def _passed(before: Inside | None, after: Inside) -> bool:
 
 def _no_free_cpu() -> bool:
     """Only CPUs that placement groups reserve count as taken: those of running tasks will come back."""
-    if _ray.can_autoscale() or not _ray.cpu_is_awaited():
+    if not _ray.cpu_is_awaited_in_vain():
         return False
     groups = (group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED")
     reserved = sum(bundle.get("CPU", 0) for group in groups for bundle in group["bundles"].values())

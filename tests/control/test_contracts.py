@@ -46,6 +46,15 @@ def test_a_seated_group_calls_every_start_hook_that_ray_does():
     assert len(hooks) == 4 and all(hook in inspect.getsource(SeatedGroup.start) for hook in hooks)
 
 
+def test_a_tune_session_has_what_a_trial_uses():
+    from ray.train._internal import session, storage
+
+    assert all(
+        f"self.{name}" in inspect.getsource(session) for name in ("stop_event", "_inter_actor_queue", "iteration")
+    )
+    assert "self._timestamp" in inspect.getsource(storage.StorageContext)
+
+
 def test_another_ray_is_refused():
     with pytest.raises(RuntimeError, match=r"only Ray 2\.61, but Ray 2\.62\.0"):
         _ray.check_version("2.62.0")
