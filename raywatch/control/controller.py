@@ -1,5 +1,10 @@
 """Ray Train's controller. It keeps its states, callbacks and reports; the supervisor begins and ends attempts."""
 
+# ruff: noqa: E402
+from raywatch.control import import_quickly
+
+import_quickly("ray.train.torch")
+
 import asyncio
 import contextlib
 import logging

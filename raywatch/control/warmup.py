@@ -1,7 +1,7 @@
 """Readies a worker process before it is needed. It touches neither CUDA nor the user's modules."""
 
 import contextlib
-import importlib
+import gc
 import math
 import os
 
@@ -9,6 +9,7 @@ import psutil
 import ray
 
 from raywatch import _ray
+from raywatch.control import import_quickly
 from raywatch.diagnose.phases import Phase
 from raywatch.watch.progress import Progress
 
@@ -33,8 +34,8 @@ def import_torch() -> None:
     before = os.environ.get(_CUDA_CHECK)
     os.environ[_CUDA_CHECK] = "1"
     try:
-        for module in _MODULES:
-            importlib.import_module(module)
+        import_quickly(*_MODULES)
+        gc.freeze()  # Or a collection over all of torch would fall into the first steps.
     finally:
         del os.environ[_CUDA_CHECK]
         if before is not None:
