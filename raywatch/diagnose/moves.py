@@ -33,7 +33,7 @@ def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_
     replaced = prospects.warm_seats >= len(snapshot.ranks)
     if not last_call and not (replaced and _good_moment(snapshot, prospects)):
         return None
-    summary = f"{name(leaving)} had to leave: its node got a preemption notice"
+    summary = f"{name(leaving)} had to leave after a preemption notice"
     evidence = f"{max(left_s, 0):.0f} s of the notice were left, and {'a' if replaced else 'no'} replacement was ready"
     return Verdict(Cause.PREEMPTION, Remedy.MOVE, numbers(leaving), summary, (evidence,), _NOTHING_TO_DO)
 

@@ -14,7 +14,7 @@ from raywatch.recover.process import Process
 from raywatch.recover.timing import Clock, reply_within, spawn
 
 _OBSERVE_EVERY_S, _METRICS_EVERY_S = 1.0, 3.0
-_FIRST_STRAGGLER_CHECK_S, _STRAGGLER_CHECK_EVERY_S = 5.0, 120.0
+_FIRST_STRAGGLER_CHECK_S, _SECOND_LOOK_S, _STRAGGLER_CHECK_EVERY_S = 10.0, 5.0, 120.0
 _THROTTLED_FOR_S = 60.0
 _NUMBERS = re.compile(r"\b(?:0x[0-9a-f]+|[0-9][0-9a-f.:]*)\b")
 
@@ -31,6 +31,7 @@ class Overview:
         self._last_step: tuple[int, float] | None = None
         self._check_after_s = _FIRST_STRAGGLER_CHECK_S
         self._suspect: int | None = None
+        self._looked_at = 0.0
         self._throttled_since: dict[str, float] = {}
 
     def take_output(self, process: Process, output: Output) -> None:
@@ -102,19 +103,24 @@ class Overview:
         self._throttled_since = throttled
 
     async def _check_stragglers(self, attempt: Attempt) -> None:
-        """It takes two looks in a row to name a rank."""
+        """It takes two looks in a row, each at new collectives, to name a rank."""
         workers = attempt.workers
         if any(worker.vitals.position.phase is Phase.DONE for worker in workers):
             return
         entered = await asyncio.gather(*(reply_within(worker.actor.collectives.remote(), 5) for worker in workers))
         # A heartbeat's travel time only ever makes its node's clock seem behind.
         offsets = {rank: max(worker.node.clock_offsets_s, default=0.0) for rank, worker in enumerate(workers)}
-        straggler = find_straggler(dict(enumerate(entered)), offsets) if all(entered) else None
+        since, self._looked_at = self._looked_at, time.time()
+        new = {
+            rank: [entry for entry in entries or () if entry.created_s - offsets[rank] > since]
+            for rank, entries in enumerate(entered)
+        }
+        straggler = find_straggler(new, offsets)
         suspect, self._suspect = self._suspect, straggler.rank if straggler else None
         if straggler is None:
             return
         if suspect != straggler.rank:
-            self._check_after_s -= _STRAGGLER_CHECK_EVERY_S - _FIRST_STRAGGLER_CHECK_S
+            self._check_after_s += max(_SECOND_LOOK_S, 8 * (self.step_s or 0)) - _STRAGGLER_CHECK_EVERY_S
             return
         worker = workers[straggler.rank]
         cost = f" ({straggler.share * self.step_s * 1000:,.0f} ms a step)" if self.step_s else ""

@@ -8,7 +8,7 @@ from tests.runs.jobs import SAMPLES
 
 
 def test_a_notice_moves_a_tracked_run_and_so_does_one_for_every_node(cluster, weights):
-    run = Run(cluster, faults=[Fault("notice", 0, 1, seconds=280)], linger=True, config={"linger_s": 0.7})
+    run = Run(cluster, faults=[Fault("notice", 0, 1, seconds=280)], linger=True, config={"linger_s": 1})
     run.wait(lambda: run.lines("incidents"), "the move")
     assert run.status["checkpoint"] and run.fired(0)["address"] not in [rank["node"] for rank in run.status["ranks"]]
 
@@ -26,7 +26,7 @@ def test_a_notice_moves_a_tracked_run_and_so_does_one_for_every_node(cluster, we
 
 
 def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves(cluster):
-    config = {"heed_notices": True, "epochs": 12, "linger_s": 0.3}
+    config = {"heed_notices": True, "epochs": 40, "linger_s": 0.2, "step_s": 0}
     run = Run(cluster, "untracked", config=config, linger=True, watch={"spares": 1})
     run.wait(lambda: run.status.get("spares_ready"), "the spare")
     assert "30 s preemption notice" in run.command("drill", "notice", "--rank", "1").stdout
@@ -34,12 +34,12 @@ def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves
     run.hurry()
     run.value()
     assert [1] in [report["metrics"][0]["preempted"] for report in run.lines("reports")]
-    assert [report["metrics"][0]["epoch"] for report in run.lines("reports")] == list(range(12))
+    assert [report["metrics"][0]["epoch"] for report in run.lines("reports")] == list(range(40))
     assert [(incident["cause"], incident["action"]) for incident in run.incidents] == [("preemption", "move")]
 
 
 def test_an_elastic_run_shrinks_and_grows_with_no_sample_skipped_or_repeated(cluster):
-    config = {"log_samples": True, "accumulate": 1, "epochs": 6, "linger_s": 0.5}
+    config = {"log_samples": True, "accumulate": 1, "epochs": 20, "linger_s": 0.5, "step_s": 0}
     run = Run(cluster, faults=[Fault("vanish", 1, 5)], workers=(1, 3), config=config, linger=True)
     run.wait(lambda: run.lines("incidents"), "the shrinking")
     cluster.add_node()
@@ -61,7 +61,7 @@ def test_an_elastic_run_shrinks_and_grows_with_no_sample_skipped_or_repeated(clu
         if steps.get(step, (0,))[0] < attempt:
             steps[step] = attempt, epoch, []
         steps[step][2].extend(indices)
-    for epoch in map(str, range(6)):
+    for epoch in map(str, range(20)):
         seen = Counter(index for _, each, indices in steps.values() if each == epoch for index in indices)
         assert len(seen) == SAMPLES
         assert seen.total() - SAMPLES <= 2, "only DistributedSampler's padding, at most one less than the workers"
