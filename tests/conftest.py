@@ -1,8 +1,15 @@
 import functools
+import os
+from pathlib import Path
 
 import pytest
 
 from testbed import Cluster, LocalRay, why_no_namespaces
+
+
+def pytest_configure():
+    quick_start = str(Path(__file__).parent / "quick_start")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [quick_start, os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +42,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.namespaces)
         if "session_cluster" in fixtures or "local_ray" in fixtures:
             item.add_marker(pytest.mark.ray)
+        # Each of the two test processes then keeps only the kind of cluster that it needs.
+        shared = next((name for name in ("session_cluster", "local_ray") if name in fixtures), None)
+        item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
 
 
 @pytest.hookimpl(tryfirst=True)  # before any fixture starts

@@ -1,10 +1,5 @@
 """A user's script: runs one job as a JSON file describes it, and writes down the outcome."""
 
-# ruff: noqa: E402
-from raywatch.control import import_quickly
-
-import_quickly("ray.train.torch")
-
 import itertools
 import json
 import os

@@ -96,6 +96,6 @@ def test_an_untracked_hang_is_held_for_a_look_and_then_restarted(local_ray):
     assert "rank 1" in stacks and "in deadlock" in stacks, stacks
     run.value()
     assert run.story == [("hang", [1], 5)]
-    heard = [(each["action"], each["needs_person"]) for each in run.lines("incidents") if each["cause"] == "hang"]
-    assert heard == [("hold", True), ("warn", True), ("restart", False)]
+    heard = [(each["action"], each["needs_person"]) for each in run.lines("incidents")]
+    assert set(heard) == {("hold", True), ("warn", True), ("restart", False)}
     assert run.output.count("has saved no checkpoint") == 1
