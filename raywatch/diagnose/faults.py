@@ -12,6 +12,7 @@ from raywatch.diagnose.stacks import format_ranks
 from raywatch.diagnose.verdict import Remedy, Verdict
 
 _LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares=1), makes the next loss cheaper."
+_RAYS_CHATTER = ("Reporting training", "Checkpoint success", "Moving model", "Wrapping provided", "Setting up process")
 _SYMPTOMS = {Cause.PEER_LOST, Cause.COLLECTIVE_TIMEOUT, Cause.NETWORK}
 _REMEDIES = {
     Cause.USER_ERROR: Remedy.END,
@@ -97,7 +98,8 @@ def _read_death(rank: RankView) -> tuple[Cause, str, tuple[str, ...]]:
     finding = explain(output if rank.exit.signal != signal.SIGKILL else ())
     if finding.cause is not None and finding.cause in _TOLD_BY_OUTPUT:
         return finding.cause, f'{how} after "{finding.evidence[0].strip()[:200]}"', (how, *output)
-    last = f', and its last output was "{output[-1].strip()[:120]}"' if output else ""
+    own = [line for line in output if not line.startswith(_RAYS_CHATTER)]
+    last = f', and its last output was "{own[-1].strip()[:120]}"' if own else ""
     return Cause.PROCESS_KILLED, how + last, (how, *output)
 
 

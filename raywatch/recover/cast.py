@@ -87,9 +87,10 @@ class Cast:
         return process
 
     async def _stop(self, process: Process) -> bool:
+        gone, output = await process.stop()
+        self._on_output(process, output)
+        # Only now, since a heartbeat that was already on its way may hold some of its last lines.
         self.on(process.node).discard(process)
         if not self.on(process.node):
             self._by_node.pop(process.node, None)
-        gone, output = await process.stop()
-        self._on_output(process, output)
         return gone

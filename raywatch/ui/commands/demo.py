@@ -1,5 +1,7 @@
 """`raywatch demo`."""
 
+import sys
+
 import click
 
 
@@ -10,7 +12,7 @@ def command() -> None:
 
     from raywatch.ui.demo.local import private_ray
 
-    console = Console(highlight=False)
+    console = Console(file=sys.stdout, highlight=False)
     console.print("Starting a local Ray. Two workers will train a small transformer on Python's documentation.")
     with private_ray(cpus=2) as scratch:
         from raywatch.ui.demo.show import show

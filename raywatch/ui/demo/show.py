@@ -1,6 +1,7 @@
 """Runs the demo: once with two faults, and once without, to compare."""
 
 import contextlib
+import io
 import logging
 import os
 import signal
@@ -22,7 +23,8 @@ _STEPS = model.EPOCHS * model.STEPS_PER_EPOCH
 
 def show(console: Console, scratch: Path) -> bool:
     """Returns whether the broken run ended on the weights of the unbroken one."""
-    with _messages_on(console):
+    # Ray has its own long words for a killed worker.
+    with _messages_on(console), contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         console.print(f"\n[bold]A run with two faults:[/] a kill at step {model.KILL_AT_STEP}, and later a deadlock.")
         weights, status, losses = _train(console, scratch, "demo", faults=True)
         console.print("\n[bold]The same run with no fault.[/]")
@@ -48,7 +50,7 @@ def _train(console: Console, scratch: Path, name: str, faults: bool) -> tuple[st
     )
     over, losses, path = threading.Event(), list[float](), str(scratch / "runs" / name)
     columns = TextColumn("{task.description:<10}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[loss]}")
-    with Progress(*columns, console=console, refresh_per_second=4) as bar:
+    with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task("starting", total=_STEPS, loss="")
 
         def follow() -> None:
