@@ -253,13 +253,15 @@ class WatchedController(Commands, TrainController):
     async def _shutdown(self) -> TrainControllerLoopIterationResult:
         run = self._run
         succeeded = isinstance(self.get_state().next_state, states.FinishedState)
-        if run.started and succeeded:
+        if succeeded:
             await run.call(run.supervisor.stand_down())
-        elif run.started:
-            await run.call(run.supervisor.finish_attempt(rescue=True))
-            if group := self._worker_group:
-                self._worker_group = None
-                group.shutdown(polite=False)
+            self._shutdown_worker_group()
+        if run.started:
+            # Before Ray Train waits for validations, which may need the workers' resources.
+            await run.call(run.supervisor.leave_seats(rescue=not succeeded))
+        if group := self._worker_group:
+            self._worker_group = None
+            group.shutdown(polite=False)
         outcome = await super()._shutdown()
         if succeeded and self._had_finished:
             self._reports.last_metrics, self._return_value = run.keeper.finished_result() or (None, None)
@@ -276,7 +278,7 @@ class WatchedController(Commands, TrainController):
     async def _close_once(self, state: str, message: str) -> None:
         run = self._run
         if run.started:
-            await run.call(run.supervisor.finish_attempt(rescue=state != "finished"))
+            await run.call(run.supervisor.leave_seats(rescue=True))
         with contextlib.suppress(Exception):
             if run.keeper.tracked:
                 self._tracked_checkpoint = await in_thread(run.keeper.newest_checkpoint)

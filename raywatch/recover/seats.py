@@ -151,7 +151,8 @@ class Seats:
     async def release_all(self) -> None:
         for group in list(self._groups):
             self._release(group)
-        await asyncio.gather(*self._removals, return_exceptions=True)
+        if self._removals:
+            await asyncio.wait(self._removals)
 
     def _stays(self, seat: Seat) -> bool:
         node = seat.node

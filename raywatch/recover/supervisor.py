@@ -69,8 +69,8 @@ class Supervisor:
         self._numbers = itertools.count(news.journal.next_attempt)
         self.attempt: Attempt | None = None
         self._referee: Referee | None = None
-        loops = (self._tick, self.bell), (self._seats.tend, self._seats.bell)
-        self._loops = [spawn(self._repeat(work, bell)) for work, bell in loops]
+        self._ticking = spawn(self._repeat(self._tick, self.bell))
+        self._tending = spawn(self._repeat(self._seats.tend, self._seats.bell))
 
     async def wait_for_seats(self) -> int:
         """Returns the number of workers that can start. Waiting uses up no retry."""
@@ -124,21 +124,21 @@ class Supervisor:
             if seat.node.id == node_id:
                 seat.retire()
 
-    async def finish_attempt(self, rescue: bool) -> None:
-        """End the last attempt. With `rescue`, its state is saved first."""
+    async def leave_seats(self, rescue: bool) -> None:
+        """End the last attempt, and give all seats back. With `rescue`, its state is saved first."""
+        self._tending.cancel()
         if self.attempt is not None and self.attempt.stage is not Stage.OVER:
             stop = Verdict(Cause.UNKNOWN, Remedy.MOVE, (), "stopped") if rescue else None
             await self._restart.end(self.attempt, stop, self._overview.step_s or 0.0)
+        await self._seats.release_all()
 
     async def close(self, state: str, message: str) -> None:
-        for loop in self._loops:
-            loop.cancel()
+        self._ticking.cancel()
         for incident in self._incidents.open:
             self._news.announce(incident)
         self._overview.refresh(self.attempt, 0, now_or_never=True)
         self._news.journal.emit("run_ended", state=state, message=message)
         self._overview.refresh(None, 0, now_or_never=True)
-        await self._seats.release_all()
         await self._nodes.close()
 
     async def _repeat(self, work: Callable[[], Awaitable[float]], bell: Bell) -> None:

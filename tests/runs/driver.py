@@ -59,6 +59,7 @@ def fit(spec, filesystem):
         "torch_config": TorchConfig(backend="gloo", **spec.get("torch", {})),
         "scaling_config": ray.train.ScalingConfig(num_workers=workers, **spec.get("scaling", {})),
         "datasets": {"train": ray.data.range(spec["rows"], override_num_blocks=2)} if "rows" in spec else None,
+        "validation_config": ray.train.ValidationConfig(jobs.validate) if config.get("validate") else None,
         "run_config": ray.train.RunConfig(
             name=spec["name"],
             storage_path=spec["storage"],

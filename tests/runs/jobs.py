@@ -40,7 +40,7 @@ def build():
     net = nn.Sequential(
         nn.Linear(16, 384), nn.ReLU(), nn.Dropout(0.2), nn.Linear(384, 384), nn.ReLU(), nn.Linear(384, 1)
     )
-    model = ray.train.torch.prepare_model(net)
+    model = ray.train.torch.prepare_model(net, move_to_device=False)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 
@@ -116,8 +116,15 @@ def untracked(config):
             torch.save(state, Path(folder, "state.pt"))
             save = fault.rank == 0 and config.get("save", True)
             checkpoint = ray.train.Checkpoint.from_directory(folder) if save else None
-            ray.train.report(metrics, checkpoint=checkpoint, checkpoint_dir_name=f"epoch-{epoch}")
+            validation = save and config.get("validate", False)
+            ray.train.report(
+                metrics, checkpoint=checkpoint, checkpoint_dir_name=f"epoch-{epoch}", validation=validation
+            )
     return fingerprint(model)
+
+
+def validate(checkpoint):
+    return {"score": 7}
 
 
 def tour(config):

@@ -30,6 +30,14 @@ def test_both_trainers_show_a_function_the_same_world(local_ray):
     assert not run.incidents
 
 
+def test_a_worker_with_two_gpus_restarts_and_then_leaves_its_cpus_to_a_validation(local_ray):
+    scaling = {"use_gpu": True, "resources_per_worker": {"CPU": 6, "GPU": 2}}
+    config = {"epochs": 1, "validate": True}
+    run = Run(local_ray, "untracked", [Fault("kill", 0, 5)], config=config, workers=1, scaling=scaling)
+    assert run.finish()["best"] == [["epoch-0", 7]]
+    assert run.story == [("process_killed", [0], 5)]
+
+
 def test_a_healthy_run_says_nothing_and_hands_over_its_model(faultless):
     outcome = faultless.finish()
     assert "raywatch:" not in faultless.output
