@@ -9,7 +9,9 @@ try:
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("raywatch.huggingface needs Transformers: pip install 'raywatch[huggingface]'") from error
+    raise ModuleNotFoundError(
+        "raywatch.huggingface needs Transformers: install raywatch with its [huggingface] extra"
+    ) from error
 from ray.train.huggingface.transformers import RayTrainReportCallback
 
 from raywatch.frameworks import SAVE_EVERY_S, SaveClock, newest_checkpoint, report_saved

@@ -11,7 +11,9 @@ from typing import Any
 try:
     import lightning.pytorch as pl
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("raywatch.lightning needs Lightning: pip install 'raywatch[lightning]'") from error
+    raise ModuleNotFoundError(
+        "raywatch.lightning needs Lightning: install raywatch with its [lightning] extra"
+    ) from error
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.lightning import RayTrainReportCallback
 
