@@ -1,9 +1,9 @@
-"""Takes every measurement on the test cluster anew, then writes the report. It needs root and about four hours."""
+"""Takes every measurement anew, then writes the report. It needs root and about four hours."""
 
 import argparse
 import sys
 
-from benchmarks import calm, downtime, goodput, healthy, report, soak
+from benchmarks import calm, downtime, goodput, healthy, report, scale, soak, state_size, step_cost
 from benchmarks.results import FOLDER
 
 
@@ -11,7 +11,8 @@ def main() -> int:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--results", default=FOLDER, help="the folder of results")
     where = ["--results", str(flags.parse_args().results)]
-    failures = [benchmark.main([*where, "--fresh"]) for benchmark in (downtime, goodput, healthy, soak, calm)]
+    benchmarks = (state_size, step_cost, scale, downtime, goodput, healthy, soak, calm)
+    failures = [benchmark.main([*where, "--fresh"]) for benchmark in benchmarks]
     return max(*failures, report.main(where))
 
 

@@ -19,7 +19,7 @@ class Contender:
     start: Callable[[Cluster, int], Run]
     """The number multiplies the peers' short timeouts, for trying the benchmark out on a busy machine."""
     guesses_s: dict[str, float]
-    """The faults that it takes, each with a rough downtime. These serve only to estimate a session's length."""
+    """The faults that it takes, each with a rough downtime. These serve only for `--estimate`."""
     cap_s: float = 60
     """After this long it is recorded as still stuck."""
     redoes_work: bool = True

@@ -44,6 +44,11 @@ class Results:
             samples[:] = [old for old in samples if not replacing or old[replacing] != sample[replacing]]
             samples.append({"load": round(os.getloadavg()[0], 1), **rounded, "commit": _commit()})
 
+    def record(self, sample: Sample, key: str) -> None:
+        """Print a sample, and keep it in place of the earlier one with the same value in `key`."""
+        print(json.dumps(sample), flush=True)
+        self.add(sample, replacing=key)
+
     def drop(self, unwanted: Callable[[Sample], bool] = lambda _: True) -> None:
         with self._editing() as samples:
             samples[:] = [sample for sample in samples if not unwanted(sample)]

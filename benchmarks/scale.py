@@ -1,11 +1,11 @@
-"""The real supervisor, verdicts, journal and panel, fed simulated heartbeats: `python -m benchmarks.scale`."""
+"""The real supervisor, verdicts, journal and panel, fed simulated heartbeats."""
 
 import asyncio
 import contextlib
 import gc
-import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -13,6 +13,7 @@ from unittest import mock
 
 from pyarrow.fs import LocalFileSystem
 
+from benchmarks.results import Results, parser
 from benchmarks.simulated import SimulatedCluster
 from raywatch import WatchConfig
 from raywatch.diagnose.retries import Allowance
@@ -52,6 +53,7 @@ async def simulated_run(folder, ranks, pace=1.0):
         try:
             yield supervisor, cluster, news
         finally:
+            await supervisor.leave_seats(rescue=False)
             await supervisor.close("finished", "")
             news.journal.close()
 
@@ -116,13 +118,14 @@ async def measure_week(folder, ranks=64, days=7):
     return {"ranks": ranks, "faults": days * FAULTS_A_DAY, "megabytes_after_each_day": megabytes}
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["RAYWATCH_HOME"] = f"{folder}/home"
+def main(argv: list[str] | None = None) -> int:
+    options = parser(__doc__).parse_args(argv)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, RAYWATCH_HOME=f"{folder}/home"):
         for ranks in (64, 512, 4096):
-            print(json.dumps(asyncio.run(measure_ticks(folder, ranks))), flush=True)
-        print(json.dumps(asyncio.run(measure_week(folder))))
+            Results(options.results, "scale").record(asyncio.run(measure_ticks(folder, ranks)), "ranks")
+        Results(options.results, "week").record(asyncio.run(measure_week(folder)), "ranks")
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

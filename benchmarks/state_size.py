@@ -1,15 +1,4 @@
-"""Checkpoint stall, rescue time and peak memory by size of state.
-
-Run from the checkout: python -m benchmarks.state_size [MEGABYTES...]
-
-One real worker process under the real Keeper, without Ray: the state reaches the keeper through a pipe instead of the
-object store. Half of the state is parameters, half momentum.
-- stall_s: the training thread's pause between two epochs, where a checkpoint is taken (median).
-- torch_save_s: `torch.save` to a temporary folder, then the copy to storage that `ray.train.report` makes, without its
-  barrier (median).
-- rescue_s: from asking until the live state is in the keeper's memory.
-- extra_memory_mb: the worker's peak resident memory, through the checkpoints and the rescue, above that before them.
-"""
+"""Checkpoint stall, rescue time and peak memory by size of state."""
 
 import json
 import shutil
@@ -22,9 +11,10 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.results import Results, parser
 from tests.state.harness import ProcessCrew, Run, folder, wait_until
 
-REPEATS = 3
+REPEATS = 5
 
 
 def memory_mb(pid, field):
@@ -81,5 +71,14 @@ def measure(megabytes):
     return {"state_mb": megabytes, **{name: round(value, 4) for name, value in figures.items()}}
 
 
+def main(argv: list[str] | None = None) -> int:
+    flags = parser(__doc__)
+    flags.add_argument("--megabytes", type=int, nargs="+", default=[10, 100, 1000])
+    options = flags.parse_args(argv)
+    for megabytes in options.megabytes:
+        Results(options.results, "state_size").record(measure(megabytes), "state_mb")
+    return 0
+
+
 if __name__ == "__main__":
-    print(json.dumps([measure(int(size)) for size in sys.argv[1:] or (10, 100, 1000)], indent=1))
+    sys.exit(main())

@@ -1,11 +1,7 @@
-"""Microseconds that tracking adds to a small model's step. Run from the checkout: python -m benchmarks.step_cost
+"""Microseconds that tracking adds to a small model's step."""
 
-Plain and tracked rounds alternate in one process, on rank 0, which also takes the kept copies. Each figure is the
-median over the rounds of the training thread's CPU time.
-"""
-
-import json
 import statistics
+import sys
 import tempfile
 import time
 
@@ -13,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.results import Results, parser
 from tests.state.harness import Run, folder
 
 ROUNDS, STEPS = 15, 400
@@ -52,7 +49,14 @@ def measure(me):
     }
 
 
-if __name__ == "__main__":
+def main(argv: list[str] | None = None) -> int:
+    options = parser(__doc__).parse_args(argv)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as path:
-        print(json.dumps(Run(folder(path)).finish(measure, 1)[0]))
+        sample = Run(folder(path)).finish(measure, 1)[0]
+    Results(options.results, "step_cost").record({"steps": ROUNDS * STEPS, **sample}, "steps")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
