@@ -13,7 +13,7 @@ from benchmarks.runs import RayRun, Run, RunEnded, fill
 NOTICE_S = 30
 
 
-class Session:
+class Survey:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self._results = Results(options.results, "downtime")
@@ -51,7 +51,7 @@ class Session:
         return count * (contender.guesses_s[fault] + rest_s + 7 * new_nodes + notice_s)
 
     def measure(self, name: str) -> None:
-        """Round by round, so that an interrupted session has something in each cell. A run lasts until it is stuck."""
+        """Round by round, so that an interrupted survey has something in each cell. A run lasts until it is stuck."""
         run: Run | None = None
         with contextlib.ExitStack() as stack:
             for _ in range(self._options.repeats):
@@ -96,11 +96,11 @@ def main(argv: list[str] | None = None) -> int:
     flags.add_argument("--slack", type=int, default=1, help="rehearse, with the peers' timeouts so many times longer")
     flags.add_argument("--notice-s", type=float, default=NOTICE_S, help="rehearse, with a notice of another length")
     options = flags.parse_args(argv)
-    session = Session(options)
-    session.print_estimate()
+    survey = Survey(options)
+    survey.print_estimate()
     if not options.estimate:
-        for_each(options.contenders, session.measure, options.parallel)
-    return int(session.failed)
+        for_each(options.contenders, survey.measure, options.parallel)
+    return int(survey.failed)
 
 
 if __name__ == "__main__":

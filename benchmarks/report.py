@@ -13,13 +13,18 @@ from matplotlib.figure import Figure
 from benchmarks import tables
 from benchmarks.contenders import CONTENDERS
 from benchmarks.results import FOLDER, ROOT
+from benchmarks.targets import targets
 
+SECTIONS = (
+    *(tables.hardware, targets, tables.downtime, tables.split, tables.goodput, tables.healthy, tables.step_cost),
+    *(tables.state_size, tables.scale, tables.soak, tables.calm),
+)
 _OURS, _PEERS = "#1f6feb", "#8c959f"
 
 
 def fill_in(page: str, folder: Path) -> str:
-    for name, render in tables.SECTIONS.items():
-        opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    for render in SECTIONS:
+        opening, closing = f"<!-- {render.__name__} -->", f"<!-- /{render.__name__} -->"
         if block := re.search(f"{opening}.*?{closing}", page, re.DOTALL):
             page = page.replace(block[0], f"{opening}\n{render(folder)}\n{closing}")
     return page
@@ -65,7 +70,7 @@ def main(argv: list[str] | None = None) -> int:
     options = flags.parse_args(argv)
     options.page.write_text(fill_in(options.page.read_text(), options.results))
     plot(options.results, options.page.with_name("downtime.svg"))
-    print(tables.targets(options.results))
+    print(targets(options.results))
     return 0
 
 

@@ -31,7 +31,7 @@ class RunEnded(Exception):
 def fill(cluster: Cluster, nodes: int) -> None:
     """Start worker nodes until there are that many."""
 
-    # On a loaded machine `ray start` may run out of time, which must not end a long session.
+    # On a loaded machine `ray start` may run out of time, which must not end a long benchmark.
     @retry(retry=retry_if_exception_type(RuntimeError), stop=stop_after_attempt(3), reraise=True)
     def add(_: int) -> None:
         cluster.add_node(env=_RAY_DEFAULTS)

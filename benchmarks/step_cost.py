@@ -4,6 +4,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,11 +13,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.results import Results, parser
 from tests.state.harness import Run, folder
 
-ROUNDS, STEPS = 15, 400
+ROUNDS, STEPS = 25, 400
+TRACKED = {"a model and its optimizer": False, "also BatchNorm's buffers, a scheduler and a dict": True}
 
 
-def job():
-    model = nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1))
+def job(extras):
+    norm = nn.BatchNorm1d(64) if extras else nn.LayerNorm(64)
+    model = nn.Sequential(nn.Linear(32, 64), norm, nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1))
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
     sums = {"loss": torch.zeros(())}
@@ -32,12 +35,12 @@ def job():
             sums["loss"] += loss.detach()
         return (time.thread_time() - began) / STEPS * 1e6
 
-    return timed, {"model": model, "optimizer": optimizer, "schedule": schedule, "sums": sums}
+    return timed, {"model": model, "optimizer": optimizer} | ({"schedule": schedule, "sums": sums} if extras else {})
 
 
-def measure(me):
+def measure(me, extras):
     loader = DataLoader(TensorDataset(torch.randn(STEPS * 16, 32)), batch_size=16, shuffle=True)
-    (plain, _), (tracked, objects) = job(), job()
+    (plain, _), (tracked, objects) = job(extras), job(extras)
     state, rounds = me.track(**objects), []
     for _ in state.epochs(ROUNDS):
         me.wait_for_storage()
@@ -52,9 +55,10 @@ def measure(me):
 def main(argv: list[str] | None = None) -> int:
     options = parser(__doc__).parse_args(argv)
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as path:
-        sample = Run(folder(path)).finish(measure, 1)[0]
-    Results(options.results, "step_cost").record({"steps": ROUNDS * STEPS, **sample}, "steps")
+    for tracked, extras in TRACKED.items():
+        with tempfile.TemporaryDirectory() as path:
+            sample = Run(folder(path)).finish(partial(measure, extras=extras), 1)[0]
+        Results(options.results, "step_cost").record({"tracked": tracked, **sample}, "tracked")
     return 0
 
 

@@ -13,8 +13,6 @@ NOTHING = "Not measured."
 FAULT_TITLES = dict(
     zip(FAULTS, ("crash", "vanished node", "freeze", "deadlock", "30 s notice", "second loss"), strict=True)
 )
-TIMES_LESS_THAN_TUNED_RAY = {"crash": 12, "vanish": 8, "freeze": 6, "deadlock": 2.5, "notice": 10}
-AHEAD_OF_TORCHFT = {"crash": "raywatch", "vanish": "raywatch", "deadlock": "raywatch-1s"}
 
 Row = Sequence[object]
 
@@ -117,6 +115,35 @@ def healthy(folder: Path) -> str:
     )
 
 
+def step_cost(folder: Path) -> str:
+    rows = [
+        [s["tracked"], *(f"{s[name]:.0f}" for name in ("plain_us", "added_us"))]
+        for s in Results(folder, "step_cost").samples()
+    ]
+    return table(["what is tracked", "plain step (µs)", "added (µs)"], rows)
+
+
+def state_size(folder: Path) -> str:
+    times = ("stall_s", "torch_save_s", "rescue_s")
+    rows = [
+        [f"{s['state_mb']:,}", *(f"{1000 * s[name]:,.0f}" for name in times), f"{s['extra_memory_mb']:,.0f}"]
+        for s in Results(folder, "state_size").samples()
+    ]
+    return table(["state (MB)", "stall (ms)", "torch.save (ms)", "rescue (ms)", "extra memory (MB)"], rows)
+
+
+def scale(folder: Path) -> str:
+    rows = [
+        [f"{s['ranks']:,}", *(s[name] for name in ("tick_ms", "worst_tick_ms", "cores", "panel_ms", "restart_s"))]
+        for s in Results(folder, "scale").samples()
+    ]
+    text = table(["ranks", "tick (ms)", "worst tick (ms)", "cores", "panel's reply (ms)", "restart (s)"], rows)
+    for week in Results(folder, "week").samples():
+        days = ", ".join(f"{megabytes:.1f}" for megabytes in week["megabytes_after_each_day"])
+        text += f"\n\nPython's heap after each day of a week with {week['faults']} faults: {days} MB."
+    return text
+
+
 def soak(folder: Path) -> str:
     runs = Results(folder, "soak").samples()
     faults = [fault for run in runs for fault in run["faults"]]
@@ -150,63 +177,6 @@ def calm(folder: Path) -> str:
     return table(["minutes", "load average", "steps", "what it met, and how often", "restarts"], rows)
 
 
-def targets(folder: Path) -> str:
-    rows = [*_downtime_targets(folder), *_other_targets(folder)]
-    return table(["", "target", "measured", "met"], [[*row[:3], "yes" if row[3] else "**no**"] for row in rows])
-
-
-def _downtime_targets(folder: Path) -> Iterable[Row]:
-    def typical(contender: str, fault: str) -> float | None:
-        """A fault that was never recovered from counts as endless."""
-        times = [sample.get("downtime_s", float("inf")) for sample in cell(folder, contender, fault)]
-        return median(times) if times else None
-
-    for fault, wanted in TIMES_LESS_THAN_TUNED_RAY.items():
-        if (ours := typical("raywatch", fault)) and (theirs := typical("ray-tuned", fault)):
-            ratio = theirs / ours
-            yield (
-                f"{FAULT_TITLES[fault]}, against tuned Ray Train",
-                f"{wanted} times less",
-                f"{ratio:.1f}",
-                ratio >= wanted,
-            )
-    if ours := typical("raywatch", "double"):
-        yield "second loss during the restart", "within 10 s", f"{ours:.1f} s", ours <= 10
-    for fault, name in AHEAD_OF_TORCHFT.items():
-        if (ours := typical(name, fault)) and (theirs := typical("torchft-tuned", fault)):
-            what = f"{FAULT_TITLES[fault]}{' with a 1 s timeout' * (name != 'raywatch')}, against tuned torchft"
-            yield what, "ahead", f"{ours:.1f} s against {theirs:.1f} s", ours < theirs
-    spreads = {
-        title: max(times) / median(times)
-        for fault, title in FAULT_TITLES.items()
-        if len(times := downtimes(cell(folder, "raywatch", fault))) > 1
-    }
-    if spreads:
-        title, spread = max(spreads.items(), key=lambda item: item[1])
-        yield "worst downtime over the median", "at most 2", f"{spread:.1f} ({title})", spread <= 2
-
-
-def _other_targets(folder: Path) -> Iterable[Row]:
-    for sample in Results(folder, "goodput").samples(contender="raywatch")[-1:]:
-        measured = f"{sample['goodput']:.1%} over {sample['minutes']} min"
-        yield "goodput", "95% over 15 min", measured, sample["goodput"] >= 0.95 and sample["minutes"] >= 15
-    for name, what, limit in (("step_s", "step time", 0.01), ("first_step_s", "time to the first step", 0.1)):
-        if (extra := overhead(folder, "tracked", name)) is not None:
-            yield f"{what}, against TorchTrainer", f"under {limit:+.0%}", f"{extra:+.1%}", extra < limit
-    runs = Results(folder, "soak").samples()
-    if verdicts := [fault["right"] for run in runs for fault in run["faults"]]:
-        met = len(verdicts) >= 100 and sum(verdicts) >= 0.98 * len(verdicts)
-        yield "soak: right verdicts", "98 of 100", f"{sum(verdicts)} of {len(verdicts)}", met
-        exact = sum(run["same_weights"] and not run["leftovers"] for run in runs)
-        yield "soak: runs with the right weights and nothing left", "all", f"{exact} of {len(runs)}", exact == len(runs)
-    for sample in Results(folder, "calm").samples()[-1:]:
-        met = sample["minutes"] >= 30 and not sample["restarts"] and not sample["ended_early"]
-        yield "restarts of a healthy run", "0 in 30 min", f"{sample['restarts']} in {sample['minutes']:.0f} min", met
-
-
 def hardware(folder: Path) -> str:
-    machines = {Results(folder, name).machine() for name in ("downtime", "goodput", "healthy", "soak", "calm")}
+    machines = {Results(folder, path.stem).machine() for path in folder.glob("*.json")}
     return "\n".join(f"- {machine}" for machine in sorted(filter(None, machines))) or NOTHING
-
-
-SECTIONS = {each.__name__: each for each in (hardware, targets, downtime, split, goodput, healthy, soak, calm)}

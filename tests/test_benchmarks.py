@@ -110,7 +110,7 @@ def test_the_report_shows_what_was_measured_and_nothing_else(tmp_path):
     assert "still stuck after 200 s (1 of 1)" in text
     assert "| 12 times less | 8.0 | **no** |" in text
     assert f"<!-- goodput -->\n{tables.NOTHING}\n" in text
-    assert all(f"<!-- /{name} -->" in text for name in tables.SECTIONS)
+    assert all(f"<!-- /{render.__name__} -->" in text for render in report.SECTIONS)
     assert report.fill_in(text, tmp_path) == text
     assert "<svg" in (tmp_path / "downtime.svg").read_text()
 

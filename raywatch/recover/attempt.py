@@ -60,6 +60,7 @@ class Attempt:
     """It has taken a step, and the incidents before it are closed."""
     verdict: "Future[Verdict]" = field(default_factory=Future)
     """Another thread can wait on it."""
+    _first_step_at: float | None = None
     _failures: dict[int | None, tuple[Failure, float]] = field(default_factory=dict)
     _deaths: dict[int, tuple[str, float]] = field(default_factory=dict)
     _old_gpu_errors: dict[Process, set[str | None]] = field(default_factory=dict)
@@ -125,8 +126,11 @@ class Attempt:
     @property
     def first_step_at(self) -> float | None:
         """As a Unix time."""
-        ages = ((worker, worker.vitals.position.first_step_s) for worker in self.workers)
-        return min((worker.heard_wall_s - age for worker, age in ages if age is not None), default=None)
+        if self._first_step_at is None:
+            ages = ((worker, worker.vitals.position.first_step_s) for worker in self.workers)
+            times = (worker.heard_wall_s - age for worker, age in ages if age is not None)
+            self._first_step_at = min(times, default=None)
+        return self._first_step_at
 
     @property
     def under_way_at(self) -> float | None:

@@ -44,11 +44,11 @@ class Process:
 
     @property
     def broken(self) -> bool:
-        return self.vitals.exit is not None or (self.warming.done() and self.hello is None)
+        return self.vitals.exit is not None or (self.hello is None and self.warming.done())
 
     @property
     def warm(self) -> bool:
-        return self.hello is not None and not self.broken
+        return self.hello is not None and self.vitals.exit is None
 
     def hear(self, vitals: Vitals, at: float) -> None:
         self.vitals, self.heard_at, self.heard_wall_s = vitals, at, time.time()

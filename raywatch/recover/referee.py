@@ -64,7 +64,7 @@ class Referee:
 
     def _history(self, views: tuple[RankView, ...], tracked: bool, has_spare: bool) -> History:
         attempt, lessons = self.attempt, self._lessons
-        again = attempt.step == lessons.hung_at_step
+        again = lessons.hung_at_step is not None and attempt.step == lessons.hung_at_step
         return History(
             tracked=tracked,
             has_spare=has_spare,

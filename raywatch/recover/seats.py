@@ -84,8 +84,10 @@ class Seats:
 
     def staying(self) -> list[Seat]:
         """The seats that a next attempt could use, the best first."""
-        seats = [seat for seat in self.all() if self._stays(seat)]
-        seats.sort(key=lambda seat: (self._nodes.is_quiet(seat.node), not seat.warm, seat.rank is None))
+        seats = self.all()
+        quiet = {node: self._nodes.is_quiet(node) for node in {seat.node for seat in seats} if self._stays(node)}
+        seats = [seat for seat in seats if seat.node in quiet and not seat.retired]
+        seats.sort(key=lambda seat: (quiet[seat.node], not seat.warm, seat.rank is None))
         if self.demand.strategy == "STRICT_SPREAD":
             return list({seat.node: seat for seat in reversed(seats)}.values())[::-1]
         if self.demand.strategy == "STRICT_PACK" and seats:
@@ -132,19 +134,15 @@ class Seats:
         """Bring the groups in line with what the run needs. Returns the time until it should be called again."""
         for group in list(self._groups):
             self._read_placement(group)
-            if group.placed and not any(self._stays(seat) or self._in_use(seat) for seat in group.seats.values()):
+            if group.placed and not any(map(self._is_of_use, group.seats.values())):
                 self._release(group)
-        enough = len(self.choose()) >= self.demand.least
         wanted = self._wanted is not None and not self._wanted.done()
-        if wanted and not enough:
+        if wanted and len(self.choose()) < self.demand.least:
             await self._ask_anew()
         elif any(group.placed for group in self._groups):
             await self._top_up()
 
-        chosen = self.choose()
-        landing = len(chosen) < len(self.demand.selectors) and self._landing()
-        ready = len(chosen) >= self.demand.least and not landing and not any(seat.worker for seat in chosen)
-        if ready and self._wanted and not self._wanted.done():
+        if self._wanted and not self._wanted.done() and self._can_start():
             self._wanted.set_result(None)
         return 0.02 if self._landing() else 0.25 if wanted else 0.5
 
@@ -154,9 +152,16 @@ class Seats:
         if self._removals:
             await asyncio.wait(self._removals)
 
-    def _stays(self, seat: Seat) -> bool:
-        node = seat.node
-        return not (seat.retired or node.leaves_at or node.cut_off_from or self._nodes.is_lost(node))
+    def _can_start(self) -> bool:
+        chosen = self.choose()
+        landing = len(chosen) < len(self.demand.selectors) and self._landing()
+        return len(chosen) >= self.demand.least and not landing and not any(seat.worker for seat in chosen)
+
+    def _stays(self, node: Node) -> bool:
+        return not (node.leaves_at or node.cut_off_from or self._nodes.is_lost(node))
+
+    def _is_of_use(self, seat: Seat) -> bool:
+        return self._in_use(seat) or (not seat.retired and self._stays(seat.node))
 
     def _in_use(self, seat: Seat) -> bool:
         return seat.worker is not None and seat.rank is not None
@@ -193,8 +198,8 @@ class Seats:
             await self.release_all()
         if gang is None or self._clock.now() - self._knocked_at > 1:
             await self._knock()
-        selectors = self.demand.selectors[: self.demand.least]
-        narrowed = [narrow(selector, self._shunned()) for selector in selectors]
+        selectors, shunned = self.demand.selectors[: self.demand.least], self._shunned()
+        narrowed = [narrow(selector, shunned) for selector in selectors]
         if gang is not None:
             self._read_placement(gang)
         if gang is None or (not gang.placed and gang.asked_with != narrowed):

@@ -5,6 +5,7 @@ heartbeat.
 """
 
 import asyncio
+import gc
 import itertools
 import logging
 import time
@@ -57,6 +58,8 @@ class Supervisor:
         self, plan: Plan, launcher: Launcher, news: News, keeper: Keeper, on_notice: Callable[[Attempt, Notice], None]
     ) -> None:
         self._plan, self._news, self._keeper, self._on_notice = plan, news, keeper, on_notice
+        # Each tick makes a few short-lived objects for each rank, and they must not set off a full collection.
+        gc.set_threshold(max(gc.get_threshold()[0], 25 * len(plan.demand.selectors)))
         self._clock, self.bell = Clock(), Bell()
         self.lessons, self.saves = Lessons(plan.allowance), Saves(news, plan.config.checkpoint_every_s)
         self._overview = Overview(plan.name, news, self._clock)
@@ -155,7 +158,8 @@ class Supervisor:
         """Returns the time until the next tick, which is short while a verdict may be near."""
         attempt, referee = self.attempt, self._referee
         self._nodes.refresh({seat.node for seat in self._seats.all()})
-        self._incidents.expect_progress((attempt.step, attempt.reports) if attempt and attempt.settled else None)
+        step = attempt.step if attempt else 0
+        self._incidents.expect_progress((step, attempt.reports) if attempt and attempt.settled else None)
         if attempt is None or referee is None or attempt.stage is Stage.OVER or attempt.verdict.done():
             self._overview.refresh(attempt, 0)
             return TICK_S
@@ -171,7 +175,7 @@ class Supervisor:
         if attempt.settled or quiet or attempt.running_s > _REFILL_AFTER_S:
             self._cast.refill(staying)
         if attempt.stage is Stage.TRAINING:
-            self._keeper.tick(attempt.step, self._overview.step_s)
+            self._keeper.tick(step, self._overview.step_s)
             self.saves.advise(attempt, self.lessons.restarted)
             self._news.journal.emit(
                 "state", state=referee.state or ("recovering" if self._incidents.open else "running")

@@ -62,7 +62,7 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return task
 
 
-def _collect(task: asyncio.Task) -> None:
+def _collect(task: asyncio.Future) -> None:
     _tasks.discard(task)
     if not task.cancelled() and task.exception():
         logger.debug("A background task failed", exc_info=task.exception())
@@ -70,11 +70,9 @@ def _collect(task: asyncio.Task) -> None:
 
 async def reply(reference: Any) -> Any:
     """The result of a Ray call. Cancelling the wait leaves the call alone."""
-    return await asyncio.shield(spawn(_result(reference)))
-
-
-async def _result(reference: Any) -> Any:
-    return await asyncio.wrap_future(reference.future())
+    future = asyncio.wrap_future(reference.future())
+    future.add_done_callback(_collect)
+    return await asyncio.shield(future)
 
 
 async def reply_within(reference: Any, timeout_s: float) -> Any:

@@ -183,12 +183,12 @@ class Data:
 
     def _load(self, loader: DataLoader, plan: Iterator[tuple[Any, int]], at: Position) -> Iterator[Item]:
         notes: deque[tuple[bool, int]] = deque()
+        seeded = _Seeded if loader.num_workers else _seed_and_return
 
         def indices() -> Iterator[Any]:
             for number, ((index, samples), last) in enumerate(_with_last(plan), at.batch):
                 notes.append((last, samples))
-                seeded = _Seeded(index, self._seeds, at.epoch, number)
-                yield seeded if loader.num_workers else _seed_and_return(*seeded)
+                yield seeded(index, self._seeds, at.epoch, number)
 
         self._plan.indices = indices()
         if self._twin is None or self._twin[0] is not loader:  # kept, so that persistent workers persist
@@ -270,10 +270,12 @@ def _on_device(items: Iterator[Item], wrapper: Any) -> Iterator[Item]:
 
 
 def _with_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
-    held = list(islice(items, 1))
-    while held:
-        item, held = held[0], list(islice(items, 1))
-        yield item, not held
+    for held in items:
+        for following in items:
+            yield held, False
+            held = following
+        yield held, True
+        return
 
 
 def _rewound(at: Position) -> Position:

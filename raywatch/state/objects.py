@@ -15,7 +15,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from raywatch.state.tensors import ATOMS, Elsewhere, is_dense, leaves, place, plain, rebuild
+from raywatch.state.tensors import Elsewhere, is_dense, leaves, place, plain, rebuild
 
 OWN_BYTES = 4 << 20
 """So much of one object's tensors is kept for each rank. Past that, all but tiny tensors count as replicated."""
@@ -68,7 +68,7 @@ class TrackedObject:
             size = value.nbytes if is_dense(value) else 0
             if size <= max(room, TINY_BYTES):
                 room -= size
-                return value.detach().clone()
+                return (value.detach() if value.requires_grad else value).clone()
             if self.copies_large or value.is_inference():
                 large.append(value.detach().clone())
             else:
@@ -190,12 +190,7 @@ class TrackedOptimizer(TrackedObject):
         return [each for each in nested if isinstance(each, Optimizer) and "_optimizer_step_pre_hooks" in vars(each)]
 
     def capture(self) -> Capture:
-        groups = [{**group, "params": None} for group in self.target.param_groups]
-        for group in groups:
-            for key, value in group.items():
-                if type(value) not in ATOMS:
-                    group[key] = rebuild(value, _private)
-        return Capture(groups)
+        return Capture([rebuild({**group, "params": None}, _private) for group in self.target.param_groups])
 
     def complete(self, capture: Capture) -> Any:
         return self._with_groups(self.current(), capture.own)
