@@ -66,13 +66,8 @@ def _size_targets(folder: Path) -> Iterable[Row]:
     for sample in Results(folder, "scale").samples(ranks=4096):
         yield "a tick at 4,096 ranks", "under 100 ms", f"{sample['tick_ms']:.0f} ms", sample["tick_ms"] < 100
     for sample in Results(folder, "week").samples():
-        *_, before, after = sample["megabytes_after_each_day"]
-        yield (
-            "memory after a week of faults",
-            "flat",
-            f"{after - before:+.2f} MB on the last day",
-            after < 1.01 * before,
-        )
+        first, *_, last = sample["megabytes_after_each_day"]
+        yield "memory, from a week's first day to its last", "within 1 MB", f"{last - first:+.1f} MB", last - first < 1
 
 
 def _soak_targets(folder: Path) -> Iterable[Row]:
