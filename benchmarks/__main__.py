@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import calm, downtime, goodput, healthy, report, scale, soak, state_size, step_cost
+from benchmarks import calm, downtime, goodput, healthy, report, scale, soak, state_size, step_cost, understudy
 from benchmarks.results import FOLDER
 
 
@@ -11,7 +11,7 @@ def main() -> int:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--results", default=FOLDER, help="the folder of results")
     where = ["--results", str(flags.parse_args().results)]
-    benchmarks = (state_size, step_cost, scale, downtime, goodput, healthy, soak, calm)
+    benchmarks = (state_size, step_cost, scale, understudy, downtime, goodput, healthy, soak, calm)
     failures = [benchmark.main([*where, "--fresh"]) for benchmark in benchmarks]
     return max(*failures, report.main(where))
 

@@ -17,7 +17,7 @@ from benchmarks.targets import targets
 
 SECTIONS = (
     *(tables.hardware, targets, tables.downtime, tables.split, tables.goodput, tables.healthy, tables.step_cost),
-    *(tables.state_size, tables.scale, tables.soak, tables.calm),
+    *(tables.understudy, tables.state_size, tables.scale, tables.soak, tables.calm),
 )
 _OURS, _PEERS = "#1f6feb", "#8c959f"
 

@@ -131,12 +131,11 @@ class Run:
         return len(workers) == WORKERS and busy <= workers
 
     def _cpu_seconds(self) -> dict[tuple[str, int], float]:
-        used = {}
-        for node in self.cluster.nodes:
-            for pid in node.processes():
-                if fields := process_stat(node, pid):
-                    used[node.address, pid] = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-        return used
+        return {(node.address, pid): cpu_seconds(node, pid) for node in self.cluster.nodes for pid in node.processes()}
+
+
+def cpu_seconds(node: Node, pid: int) -> float:
+    return sum(map(int, process_stat(node, pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
 def process_stat(node: Node, pid: int) -> list[str]:

@@ -123,6 +123,11 @@ def step_cost(folder: Path) -> str:
     return table(["what is tracked", "plain step (µs)", "added (µs)"], rows)
 
 
+def understudy(folder: Path) -> str:
+    rows = [[s["resident_mb"], s["private_mb"], f"{s['cores']:.1%}"] for s in Results(folder, "understudy").samples()]
+    return table(["resident (MB)", "of that, not shared with other processes (MB)", "share of a core"], rows)
+
+
 def state_size(folder: Path) -> str:
     times = ("stall_s", "torch_save_s", "rescue_s")
     rows = [
