@@ -76,9 +76,6 @@ class Sentinel:
             self._problems["gpu"] = self._gpus.problem
         return Heartbeat(vitals, time.time(), tuple(self._problems.values()))
 
-    async def hurry(self) -> None:
-        self._news.set()
-
     async def stop(self, pid: int, timeout_s: float) -> tuple[bool, Vitals]:
         """Kill a worker and its descendants. Says whether they are gone, for until then they hold GPU memory."""
         ward = self._wards.pop(pid, None)
