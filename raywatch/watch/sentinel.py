@@ -129,7 +129,8 @@ class Sentinel:
             ended = ward.tree.exit()
             gpus = self._gpus.readings(ward.watched.gpu_ids) if self._gpus else ()
             if position.phase is Phase.STARTING and not position.moves and not ended:
-                return Vitals(position, gpus=gpus)  # An understudy.
+                # An understudy, or one that has just been promoted, and may be what holds up the start.
+                return Vitals(position, ward.tree.sample() if stalled else None, gpus=gpus)
             output = ward.follower.read(final=ended is not None)
             if ended:
                 return Vitals(position, None, replace(ended, last_output=ward.follower.last_lines()), gpus, output)

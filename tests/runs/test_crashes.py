@@ -110,3 +110,11 @@ def test_a_port_clash_and_a_rendezvous_that_never_completes_are_retried(local_ra
     assert clash["cause"] == stuck["cause"] == "network"
     assert "address already in use" in " ".join(clash["evidence"]).lower()
     assert "did not finish the rendezvous" in stuck["summary"]
+
+
+def test_a_worker_that_freezes_before_its_first_sign_of_life_is_named(local_ray):
+    run = Run(local_ray, "untracked", [Fault("freeze", 1, point="rendezvous")], config={"epochs": 1})
+    run.value()
+    [frozen] = run.incidents
+    assert (frozen["cause"], frozen["ranks"]) == ("hang", [1])
+    assert "SIGSTOP" in frozen["summary"]
