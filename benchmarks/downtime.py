@@ -8,7 +8,7 @@ import time
 from benchmarks import faults
 from benchmarks.contenders import CONTENDERS, FAULTS, for_each
 from benchmarks.results import Results, parser
-from benchmarks.runs import RayRun, Run, RunEnded, fill
+from benchmarks.runs import Run, RunEnded, fill
 
 NOTICE_S = 30
 
@@ -71,14 +71,12 @@ class Survey:
             run.tidy()
             fill(run.cluster, 4 if fault == "double" else 3)
             run.wait_for_rest()
-            at_step = faults.step_for_fault(run, contender.redoes_work, healthy_steps=32 if fault == "notice" else 4)
+            at_step = faults.step_for_fault(run, contender.redoes_work)
             sample = faults.measure(run, fault, at_step, contender.cap_s * options.slack, options.notice_s)
         except (RunEnded, TimeoutError) as error:
             print(f"{name} {fault}: no sample, since it went wrong before the fault: {error}", flush=True)
             self.failed = True
             return False
-        if isinstance(run, RayRun):
-            sample["verdicts"] = [incident["cause"] for incident in run.incidents() if incident["time"] > began]
         circumstances = {"parallel": options.parallel, "rehearsal": self._rehearsal, "wall_s": time.time() - began}
         self._results.add({"contender": name, "fault": fault, **sample, **circumstances})
         shown = {key: round(value, 2) if isinstance(value, float) else value for key, value in sample.items()}

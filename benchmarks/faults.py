@@ -25,9 +25,9 @@ def measure(run: Run, fault: str, at_step: int, cap_s: float, notice_s: float) -
     return {"outcome": "recovered", **figures}
 
 
-def step_for_fault(run: Run, redoes_work: bool, healthy_steps: int) -> int:
+def step_for_fault(run: Run, redoes_work: bool) -> int:
     """50 steps after a regular checkpoint if that matters, and otherwise as soon as possible."""
-    soonest = run.step() + healthy_steps
+    soonest = run.step() + 4
     if not redoes_work:
         return soonest
     soonest = max([soonest, *(event.step + 50 for event in run.log.read("saved"))])

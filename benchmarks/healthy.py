@@ -14,7 +14,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "tracked": ("tracked", {"spares": 1, "checkpoint_every_s": 10}),
     "drop-in": ("untracked", {"spares": 1}),
 }
-SETTLING_STEPS = 80
+SETTLING_STEPS = 130
 """Understudies import torch during these steps, so they are measured apart."""
 
 

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.results import Results, parser
 from tests.state.harness import Run, folder
 
-ROUNDS, STEPS = 25, 400
+TURNS, STEPS = 200, 50
 TRACKED = {"a model and its optimizer": False, "also BatchNorm's buffers, a scheduler and a dict": True}
 
 
@@ -26,7 +27,7 @@ def job(extras):
 
     def timed(batches):
         began = time.thread_time()
-        for (inputs,) in batches:
+        for (inputs,) in islice(batches, STEPS):
             optimizer.zero_grad()
             loss = model(inputs).pow(2).mean()
             loss.backward()
@@ -39,17 +40,13 @@ def job(extras):
 
 
 def measure(me, extras):
-    loader = DataLoader(TensorDataset(torch.randn(STEPS * 16, 32)), batch_size=16, shuffle=True)
+    """Short turns, since the machine's speed drifts by more than what is to be measured."""
+    loader = DataLoader(TensorDataset(torch.randn((TURNS + 1) * STEPS * 16, 32)), batch_size=16, shuffle=True)
     (plain, _), (tracked, objects) = job(extras), job(extras)
-    state, rounds = me.track(**objects), []
-    for _ in state.epochs(ROUNDS):
-        me.wait_for_storage()
-        rounds.append((plain(loader), tracked(state.batches(loader))))
-    return {
-        "plain_us": round(statistics.median(plain for plain, _ in rounds), 1),
-        "tracked_us": round(statistics.median(tracked for _, tracked in rounds), 1),
-        "added_us": round(statistics.median(tracked - plain for plain, tracked in rounds), 1),
-    }
+    plain_batches, tracked_batches = iter(loader), iter(me.track(**objects).batches(loader))
+    _, *turns = [(plain(plain_batches), tracked(tracked_batches)) for _ in range(TURNS + 1)]
+    plain_us, tracked_us = map(statistics.fmean, zip(*turns, strict=True))
+    return {"plain_us": round(plain_us, 1), "added_us": round(tracked_us - plain_us, 1)}
 
 
 def main(argv: list[str] | None = None) -> int:

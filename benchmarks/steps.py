@@ -92,7 +92,7 @@ def lost_over_notice(steps: Sequence[Event], notice_at: float, gone_at: float) -
         return None
     before = [event for event in steps if event.time <= notice_at]
     began = min(event.time for event in before if event.step == first)
-    usual_s = statistics.fmean(step_times([event for event in before if event.step >= first - 30]))
+    usual_s = statistics.median(step_times(steps))
     lost_s = ended - began - (reached(steps, ended) - first - 1) * usual_s
     return {"downtime_s": lost_s, **_waste(steps, first, began, ended)}
 

@@ -111,7 +111,7 @@ def healthy(folder: Path) -> str:
     runs = Counter(sample["variant"] for sample in samples)
     rows = [[variant, count, *(summary(variant, *unit) for unit in units.items())] for variant, count in runs.items()]
     return table(
-        ["median (range)", "runs", "step (ms)", "one of the first 80 steps (ms)", "first step after (s)"], rows
+        ["median (range)", "runs", "step (ms)", "one of the first 130 steps (ms)", "first step after (s)"], rows
     )
 
 
