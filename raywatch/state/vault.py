@@ -273,13 +273,9 @@ class Vault:
 
     def give(self, request: Give) -> Snapshot | Written | str:
         """Only after `halt`, which keeps updates away."""
-        live = self._live
-        snapshot = next((kept for kept in self._kept if kept.position.key == request.key), None)
         try:
-            if snapshot is None and request.live and live is not None and live[0].position.key == request.key:
-                snapshot = self._group.copy(*live, request.timeout_s)
-                if self._live is not live:  # an epoch ended meanwhile, and the code after it may touch the weights
-                    raise Spoilt(self._why)
+            # A holder keeps the state at an epoch's edge before it lets go of it, so a second look may find it.
+            snapshot = self._kept_at(request.key) or self._copy_live(request) or self._kept_at(request.key)
             if snapshot is None:
                 raise Spoilt(self._why)
             self._group.require_finite(snapshot)
@@ -288,3 +284,19 @@ class Vault:
             return snapshot
         except (Spoilt, TimeoutError) as why:
             return str(why)
+
+    def _kept_at(self, key: Key) -> Snapshot | None:
+        return next((kept for kept in self._kept if kept.position.key == key), None)
+
+    def _copy_live(self, request: Give) -> Snapshot | None:
+        """None also if an epoch ended or began meanwhile, since the code there may touch the weights."""
+        live = self._live
+        if not request.live or live is None or live[0].position.key != request.key:
+            return None
+        try:
+            snapshot = self._group.copy(*live, request.timeout_s)
+        except Spoilt:
+            if self._live is live:
+                raise
+            return None
+        return snapshot if self._live is live else None

@@ -12,6 +12,7 @@ from raywatch.state.marks import Marks, stride_for
 from raywatch.state.messages import Give, Halt, Received, Saving, Written
 from raywatch.state.snapshot import Position
 from raywatch.state.store import Store
+from raywatch.state.vault import Vault
 from tests.state.harness import PATIENT, Fault, Run, ThreadCrew, wait_until
 from tests.state.loops import Loop
 from tests.state.test_exactness import without_fault
@@ -165,6 +166,36 @@ def test_only_holders_and_the_donor_copy_parameters(storage, monkeypatch):
     run = Run(storage)
     run.fail(Loop(), 4, MIDDLE)
     assert set(copiers) == {run.crew.attachments[rank].vault._group for rank in (0, 1)}
+
+
+def test_live_state_that_goes_while_it_is_copied_is_taken_from_its_kept_copy(storage, monkeypatch):
+    """A move finds the state clean between two epochs, and the next epoch begins before it has been handed over."""
+    giving, gone = threading.Event(), threading.Event()
+    copy, edge, between_epochs = Group.copy, Vault.edge, Vault.between_epochs
+
+    def held_edge(self, save=False):
+        if save and self._halt:
+            giving.wait(60)
+        edge(self, save)
+
+    def held_copy(*arguments):
+        if not giving.is_set() and len(arguments) == 4:  # only the kept copy is given memory to use again
+            giving.set()
+            gone.wait(60)
+        return copy(*arguments)
+
+    def noted_between_epochs(self, *arguments):
+        between_epochs(self, *arguments)
+        if self._halt:
+            gone.set()
+
+    monkeypatch.setattr(Group, "copy", held_copy)
+    monkeypatch.setattr(Vault, "edge", held_edge)
+    monkeypatch.setattr(Vault, "between_epochs", noted_between_epochs)
+    run = Run(storage)
+    rescue = run.fail(Loop(), 1, Fault("move", 0, "update", 1, 4))
+    assert giving.is_set() and rescue.step == run.reached[0] == 10
+    assert_ends_well(run, 1)
 
 
 def test_a_mark_is_remembered_for_four_strides():
