@@ -15,6 +15,7 @@ import torch
 from raywatch.state.cuda import SideStream
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_CONTAINERS = (dict, list, tuple, deque)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Array:
         if not data.flags.writeable:  # torch would print a warning, though it is only going to read
             interface = {**data.__array_interface__, "data": (data.ctypes.data, False)}
             data = np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))
-        return torch.from_numpy(data).view(dtype).view(self.shape)
+        return torch.frombuffer(data, dtype=dtype).view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,14 @@ def rebuild(tree: Any, leaf: Callable[[Any], Any]) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, (dict, list, tuple, deque)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    else:
+    if not isinstance(tree, _CONTAINERS):
         yield tree
+        return
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _CONTAINERS):
+            yield from leaves(item)
+        else:
+            yield item
 
 
 def arrays(tree: Any) -> list[Array]:
