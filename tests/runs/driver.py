@@ -40,11 +40,11 @@ class RendezvousPoint(WorkerCallback):
     def after_init_train_context(self):
         import torch.distributed
 
-        real = torch.distributed.init_process_group
+        # Made before any rank can fire, or a slow rank would take this attempt's faults for an earlier one's.
+        real, injector = torch.distributed.init_process_group, Injector(self.config)
 
         def init_process_group(**arguments):
             init_process_group.environment = dict(os.environ)
-            injector = Injector(self.config)
             injector("rendezvous")
             real(**arguments)
 

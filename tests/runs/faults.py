@@ -32,8 +32,11 @@ class Injector:
     def __init__(self, config):
         self.folder = Path(config["folder"])
         self.faults = [Fault(**fault) for fault in config["faults"]]
-        self.rank = int(os.environ["RANK"])
         self.earlier = {index for index in range(len(self.faults)) if (self.folder / f"fault-{index}").exists()}
+
+    @property
+    def rank(self):
+        return int(os.environ["RANK"])
 
     def __call__(self, point, step=None):
         for index, fault in enumerate(self.faults):

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.runs.faults import Fault
 from tests.runs.harness import Run
 from tests.runs.jobs import SAMPLES
@@ -25,6 +27,7 @@ def test_a_notice_moves_a_tracked_run_and_so_does_one_for_every_node(cluster, we
     assert [incident["action"] for incident in run.incidents] == ["move", "move"]
 
 
+@pytest.mark.late
 def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves(cluster):
     config = {"heed_notices": True, "epochs": 40, "linger_s": 0.2, "step_s": 0}
     run = Run(cluster, "untracked", config=config, linger=True, watch={"spares": 1})

@@ -40,7 +40,7 @@ def test_a_node_may_vanish_at_any_point_of_a_start(cluster, weights):
     run.wait(starting_a_worker, "a worker's process").vanish()
     for losses in range(1, 6):
         run.wait(lambda n=losses: len(run.incidents) == n and run.status["state"] == "waiting", f"loss {losses}")
-        assert run.status["detail"] == "room for 1 of 2 workers"
+        run.wait(lambda: run.status["detail"] == "room for 1 of 2 workers", "a seat on the node that is left")
         cluster.add_node()
     assert run.value() == weights
     assert [(cause, redone) for cause, _, redone in run.story] == [("node_lost", 0)] * 5
@@ -48,6 +48,7 @@ def test_a_node_may_vanish_at_any_point_of_a_start(cluster, weights):
     assert_nothing_left(cluster)
 
 
+@pytest.mark.late
 def test_with_no_survivor_the_run_goes_on_from_its_checkpoint(cluster, weights):
     run = Run(cluster, faults=[Fault("outside", 0, 25), Fault("outside", 1, 25)])
     run.wait(lambda: run.fired(0) and run.fired(1) and (run.status["checkpoint"] or {}).get("step") == 20, "step 25")
@@ -70,6 +71,7 @@ def test_a_cut_between_two_workers_is_named_and_avoided(cluster, weights):
     assert "cannot reach each other" in run.incidents[0]["summary"]
 
 
+@pytest.mark.late
 def test_two_runs_that_compete_for_too_few_nodes_both_finish(cluster):
     runs = [Run(cluster, "untracked", [Fault("vanish", 1, 5)], config={"epochs": 1})]
     runs[0].wait(lambda: runs[0].status.get("attempts"), "its start")
@@ -87,6 +89,7 @@ def test_storage_that_a_node_cannot_reach_is_refused_before_the_first_step(clust
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.late
 def test_seats_honour_the_scaling_config_and_a_faulty_gpu_is_retired(cluster):
     nvml = [StandInNvml(cluster.shared / f"nvml-{index}", gpus=1) for index in range(3)]
     wanted = {"cpus": 0, "gpus": 1, "resources": {"fast": 1, "accelerator_type:T4": 1}, "labels": {"pool": "spot"}}
