@@ -4,7 +4,8 @@ import asyncio
 from typing import Any
 
 from raywatch.control.run import WatchedRun
-from raywatch.diagnose.stacks import format_ranks, format_stacks
+from raywatch.diagnose.stacks import format_stacks
+from raywatch.diagnose.words import format_ranks
 from raywatch.recover.attempt import Attempt, Stage
 from raywatch.recover.drills import run_drill
 from raywatch.recover.inspection import look_inside

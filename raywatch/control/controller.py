@@ -33,7 +33,7 @@ from raywatch.control.run import WatchedRun
 from raywatch.control.worker import Cue, Pause
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.verdict import Remedy, Verdict
-from raywatch.record.words import duration
+from raywatch.diagnose.words import duration
 from raywatch.recover.supervisor import NoCapacity
 from raywatch.recover.timing import Bell, in_thread, reply, spawn
 

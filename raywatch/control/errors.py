@@ -16,8 +16,8 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError, Work
 from raywatch.control.shipping import ShippedError, describe
 from raywatch.diagnose.advice import ADVICE
 from raywatch.diagnose.causes import Cause
-from raywatch.diagnose.stacks import format_ranks
 from raywatch.diagnose.verdict import Verdict
+from raywatch.diagnose.words import format_ranks
 from raywatch.record.events import clip
 from raywatch.recover.attempt import Attempt, Raised
 

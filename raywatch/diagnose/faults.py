@@ -8,8 +8,8 @@ from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.explain import explain
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, name, numbers
-from raywatch.diagnose.stacks import format_ranks
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.words import format_ranks
 
 _LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares=1), makes the next loss cheaper."
 _RAYS_CHATTER = ("Reporting training", "Checkpoint success", "Moving model", "Wrapping provided", "Setting up process")

@@ -9,8 +9,9 @@ from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.evidence import Collective, Frame, GpuReading, Stack
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers
-from raywatch.diagnose.stacks import format_ranks, user_frame, waits_in
-from raywatch.diagnose.verdict import Remedy, Verdict, count
+from raywatch.diagnose.stacks import user_frame, waits_in
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.words import counted, format_ranks
 
 # Above what an idle Ray worker's own threads use.
 WORKING_CPUS, WORKING_BYTES_PER_S = 0.1, 50_000
@@ -254,7 +255,7 @@ def _waiters(groups: Groups) -> str:
     if not waiting:
         return ""
     where = _awaited(inside[0]) if inside else "report"
-    return f", and {count(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'} for it in {where}"
+    return f", and {counted(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'} for it in {where}"
 
 
 def _evidence(groups: Groups) -> tuple[str, ...]:

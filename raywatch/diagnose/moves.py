@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import Snapshot, name, numbers
-from raywatch.diagnose.verdict import Remedy, Verdict, count
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.words import counted
 
 RAY_RESIZE_INTERVAL_S = 60.0
 TRACKED_RESIZE_INTERVAL_S = 2.0
@@ -49,7 +50,7 @@ def judge_growth(
         return None
     if not _good_moment(snapshot, prospects) and (prospects.tracked or not prospects.never_saves):
         return None
-    summary = f"the run grew: there is room for {count(gain, 'more worker')}"
+    summary = f"the run grew: there is room for {counted(gain, 'more worker')}"
     return Verdict(shrunk_by, Remedy.MOVE, (), summary, (summary,), _NOTHING_TO_DO)
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from raywatch.diagnose.causes import Cause
-from raywatch.diagnose.verdict import Remedy, Verdict, count
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.words import counted
 
 FRUITLESS_ATTEMPTS = 3
 MACHINE_CAUSES = (Cause.PREEMPTION, Cause.NODE_LOST)
@@ -59,4 +60,4 @@ def decide_retry(
 def _past(failures: int, limit: int, setting: str) -> str | None:
     if limit == -1 or failures <= limit:
         return None
-    return f"{count(failures, 'failure')}, and FailureConfig.{setting} is {limit}"
+    return f"{counted(failures, 'failure')}, and FailureConfig.{setting} is {limit}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from raywatch.diagnose.evidence import Collective, Exit, GpuReading, Stack
 from raywatch.diagnose.explain import Finding
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.stacks import format_ranks
+from raywatch.diagnose.words import format_ranks
 
 
 @dataclass(frozen=True)

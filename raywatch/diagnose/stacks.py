@@ -3,9 +3,10 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from raywatch.diagnose.evidence import Frame, Stack
+from raywatch.diagnose.words import format_ranks
 
 # Stacks come from other machines, so paths are judged by their look, not by this interpreter's own.
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/|.*/lib(?:64)?/python3\.\d+t?/")
@@ -38,18 +39,6 @@ def waits_in(stack: Stack) -> str | None:
         if frame.file.endswith("torch/distributed/distributed_c10d.py") and _WAITS.fullmatch(frame.function):
             return frame.function
     return None
-
-
-def format_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(set(ranks))
-    if not ordered:
-        return "no rank"
-    spans = []
-    for _, run in itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(spans)}"
 
 
 def format_stacks(by_rank: Mapping[int, Sequence[Stack]]) -> str:

@@ -32,7 +32,3 @@ class Verdict:
     """The wait might have ended by itself."""
     cut: tuple[str, str] | None = None
     """The ids of two nodes that cannot reach each other."""
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")

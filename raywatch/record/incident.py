@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from raywatch.diagnose.causes import Cause
-from raywatch.record.words import counted, duration
+from raywatch.diagnose.words import counted, duration
 
 _PREFIX = "raywatch: "
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from raywatch.diagnose.advice import ADVICE
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.words import duration
 from raywatch.record.incident import Incident
-from raywatch.record.words import duration
 from raywatch.recover.attempt import Attempt
 from raywatch.recover.news import News
 

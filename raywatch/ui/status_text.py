@@ -9,11 +9,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from raywatch.diagnose.words import counted, duration, format_ranks
 from raywatch.record.events import ENDED
-from raywatch.record.words import counted, duration, rank_list
 from raywatch.ui.printable import printable
 
 MOST_RANKS = 16
+MOST_SPANS = 6
 MOST_INCIDENTS = 10
 MOST_WARNINGS = 10
 LATE_HEARTBEAT_S = 2
@@ -155,7 +156,8 @@ def _incidents(incidents: list[dict[str, Any]]) -> Table:
 
 
 def _warning(warning: dict[str, Any]) -> Text:
-    about = [rank_list(warning["ranks"]), f"{warning['count']:,} times" if warning["count"] > 1 else ""]
+    ranks = format_ranks(warning["ranks"], MOST_SPANS) if warning["ranks"] else ""
+    about = [ranks, f"{warning['count']:,} times" if warning["count"] > 1 else ""]
     suffix = f" ({'; '.join(filter(None, about))})" if any(about) else ""
     label = "NCCL: " if warning["nccl"] and "NCCL" not in warning["message"] else ""
     return Text.assemble((label, "yellow"), _text(warning["message"]), (suffix, "dim"))

@@ -1,7 +1,8 @@
 import pytest
 
 from raywatch.diagnose.evidence import Frame, Stack
-from raywatch.diagnose.stacks import format_ranks, format_stacks, user_frame, waits_in
+from raywatch.diagnose.stacks import format_stacks, user_frame, waits_in
+from raywatch.diagnose.words import format_ranks
 
 STDLIB = "/opt/conda/lib/python3.12"
 PACKAGES = f"{STDLIB}/site-packages"

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.words import duration, format_ranks
 from raywatch.record.incident import Incident
-from raywatch.record.words import duration, rank_list
 
 HANG = Incident(1, "run", 1, 5.0, Cause.HANG, (3,), "192.0.2.14", 4812, "rank 3 hung", ("idle",), "restart", "Fix it.")
 
@@ -35,6 +35,6 @@ def test_durations(seconds, text):
 
 
 def test_rank_lists():
-    assert rank_list([3]) == "rank 3"
-    assert rank_list([12, *range(8)]) == "ranks 0-7, 12"
-    assert rank_list(range(0, 40, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 14 more"
+    assert format_ranks([3]) == "rank 3"
+    assert format_ranks([12, *range(8)]) == "ranks 0-7, 12"
+    assert format_ranks(range(0, 40, 2), most_spans=6) == "ranks 0, 2, 4, 6, 8, 10 and 14 more"

@@ -1,5 +1,6 @@
 """Numbers as people read them."""
 
+import itertools
 from collections.abc import Iterable
 
 
@@ -20,18 +21,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def rank_list(ranks: Iterable[int], most_spans: int = 6) -> str:
+def format_ranks(ranks: Iterable[int], most_spans: int | None = None) -> str:
     """Such as `rank 3` or `ranks 0-7, 12`."""
     ordered = sorted(set(ranks))
-    spans: list[list[int]] = []
-    for rank in ordered:
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    if not spans:
-        return ""
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans[:most_spans])
-    if hidden := sum(last - first + 1 for first, last in spans[most_spans:]):
+    if not ordered:
+        return "no rank"
+    runs = itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
+    spans = [[rank for _, rank in run] for _, run in runs][:most_spans]
+    text = ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    if hidden := len(ordered) - sum(map(len, spans)):
         text += f" and {hidden:,} more"
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
