@@ -121,7 +121,7 @@ class Attempt:
         """The highest step that a rank has finished."""
         if self.first_step_at is None:
             return self.start_step
-        return max(worker.vitals.position.step for worker in self.workers)
+        return max(worker.step for worker in self.workers)
 
     @property
     def first_step_at(self) -> float | None:
@@ -172,29 +172,35 @@ class Attempt:
         nodes = {node: node.view(now) for node in {seat.node for seat in self.seats}}
         views = []
         for rank, worker in enumerate(self.workers):
-            vitals, position = worker.vitals, worker.vitals.position
+            position = worker.vitals.position
             view = RankView(
                 rank,
                 nodes[worker.node],
-                step=position.step if position.first_step_s is not None else max(position.step, self.start_step),
+                step=worker.step if position.first_step_s is not None else max(worker.step, self.start_step),
                 phase=position.phase,
                 left_loop=position.left_loop,
-                declared=position.declared,
-                declared_s=position.declared_s,
-                exit=vitals.exit,
-                failure=self.failure(rank),
-                gpus=vitals.gpus,
+                exit=worker.vitals.exit,
+                gpus=worker.vitals.gpus,
             )
-            if vitals.gpus:
-                errors = {gpu.restart for gpu in vitals.gpus}
-                view.gpu_error = next(filter(None, errors - self._old_gpu_errors.setdefault(worker, errors)), None)
-            if vitals.activity and worker.pid in vitals.activity.stopped:
+            if position.declared:
+                view.declared, view.declared_s = position.declared, position.declared_s
+            if worker.ailing_gpus or worker not in self._old_gpu_errors:
+                self._view_gpus(worker, view)
+            if worker.stopped:
                 view.stopped_s = worker.heard_at - self._stopped_at.setdefault(rank, worker.heard_at)
-            else:
+            elif self._stopped_at:
                 self._stopped_at.pop(rank, None)
+            if rank in self._failures:
+                view.failure = self.failure(rank)
             if rank in self._deaths:
                 view.ray_says, at = self._deaths[rank]
                 if view.exit is None and now - at >= _SENTINEL_FIRST_S and not worker.node.doubted:
                     view.exit = Exit(signal=None, code=None)
             views.append(view)
         return tuple(views)
+
+    def _view_gpus(self, worker: Process, view: RankView) -> None:
+        """The errors in a worker's first reading are from before this attempt."""
+        if worker.vitals.gpus:
+            errors = {gpu.restart for gpu in worker.ailing_gpus}
+            view.gpu_error = next(filter(None, errors - self._old_gpu_errors.setdefault(worker, errors)), None)

@@ -11,6 +11,8 @@ from raywatch.recover.seats import Seat
 from raywatch.recover.timing import Clock, spawn
 
 _RETRY_AFTER_S = 10.0
+_WAVE_S = 3.0
+"""The longest that one wave of understudies holds up the next."""
 
 
 class Launcher(Protocol):
@@ -28,22 +30,37 @@ class Cast:
         self._launcher, self._nodes, self._clock, self._on_output = launcher, nodes, clock, on_output
         self._by_node: dict[Node, set[Process]] = {}
         self._failed_at = -_RETRY_AFTER_S
+        self._wave_at = -_WAVE_S
 
     def on(self, node: Node) -> set[Process]:
         return self._by_node.get(node, set())
 
-    def refill(self, seats: list[Seat]) -> None:
-        """Give each seat an understudy."""
+    def refill(self, seats: list[Seat], gently: bool) -> None:
+        """Give each seat an understudy. `gently` is for a run that trains, and must not be slowed."""
+        empty = []
         for seat in seats:
-            if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.vitals.gpus):
+            if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.ailing_gpus):
                 seat.retire()
             if seat.understudy is not None and seat.understudy.broken:
                 if seat.understudy.hello is None:
                     self._failed_at = self._clock.now()
                 self.dismiss(seat)
-            has_room = seat.worker is None or self._launcher.shares_seat
-            if seat.understudy is None and has_room and self._clock.now() - self._failed_at >= _RETRY_AFTER_S:
-                seat.understudy = self._start(seat)
+            if seat.understudy is None and (seat.worker is None or self._launcher.shares_seat):
+                empty.append(seat)
+        if not empty or self._clock.now() - self._failed_at < _RETRY_AFTER_S:
+            return
+        for seat in self._next_wave(empty, seats) if gently else empty:
+            seat.understudy = self._start(seat)
+
+    def _next_wave(self, empty: list[Seat], seats: list[Seat]) -> list[Seat]:
+        """Until Ray has created a process, it outranks the workers on the CPU. So half of the seats go first."""
+        now = self._clock.now()
+        creating = any(seat.understudy and not seat.understudy.creating.done() for seat in seats)
+        if creating and now - self._wave_at < _WAVE_S:
+            return []
+        self._wave_at, half = now, max(1, len(seats) // 2)
+        spares_first = sorted(empty, key=lambda seat: seat.worker is not None)
+        return empty if len(empty) <= half else spares_first[::2][:half]  # Neighbours tend to share a node.
 
     def is_ready(self, seat: Seat) -> bool:
         """The seat could start a worker as quickly as it ever can."""

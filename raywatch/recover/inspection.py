@@ -21,11 +21,10 @@ class Inside:
 
 async def look_inside(worker: Process, with_children: bool = False) -> Inside:
     """Ask the worker. If it cannot answer, or waits for a loader's process, ask its sentinel too."""
-    node, activity = worker.node, worker.vitals.activity
-    if node.gone or node.doubted or worker.pid is None or worker.vitals.exit:
+    node = worker.node
+    if node.gone or node.doubted or worker.pid is None or worker.exited:
         return Inside()
-    stopped = activity is not None and worker.pid in activity.stopped
-    inside = None if stopped else await reply_within(worker.actor.inspect.remote(), _OWN_ANSWER_S)
+    inside = None if worker.stopped else await reply_within(worker.actor.inspect.remote(), _OWN_ANSWER_S)
     frames = [frame for stack in inside.stacks if stack.training for frame in stack.frames] if inside else []
     loading = any(frame.function == "_try_get_data" for frame in frames)
     if node.sentinel and (inside is None or loading or with_children):

@@ -16,6 +16,7 @@ from raywatch.recover.timing import Clock, reply_within, spawn
 _OBSERVE_EVERY_S, _METRICS_EVERY_S = 1.0, 3.0
 _FIRST_STRAGGLER_CHECK_S, _SECOND_LOOK_S, _STRAGGLER_CHECK_EVERY_S = 10.0, 5.0, 120.0
 _THROTTLED_FOR_S = 60.0
+_PHASE_WORDS = {phase: phase.name.lower().replace("_", " ") for phase in Phase}
 _NUMBERS = re.compile(r"\b(?:0x[0-9a-f]+|[0-9][0-9a-f.:]*)\b")
 
 
@@ -76,7 +77,7 @@ class Overview:
 
     def _describe(self, rank: int, worker: Process, now: float) -> dict:
         vitals, position = worker.vitals, worker.vitals.position
-        phase = "paused" if position.paused else position.declared or position.phase.name.lower().replace("_", " ")
+        phase = "paused" if position.paused else position.declared or _PHASE_WORDS[position.phase]
         return {
             "rank": rank,
             "node": worker.node.address,
@@ -90,7 +91,7 @@ class Overview:
     def _check_gpus(self, attempt: Attempt, now: float) -> None:
         throttled = {}
         for rank, worker in enumerate(attempt.workers):
-            for gpu in worker.vitals.gpus:
+            for gpu in worker.ailing_gpus:
                 where = f"rank {rank} ({worker.node.address}), GPU {gpu.index}"
                 for note in gpu.notes:
                     self._news.warn_once(f"gpu {gpu.uuid} {note}", f"{where}: {note}", [rank])

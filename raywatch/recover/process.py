@@ -26,12 +26,13 @@ class Hello:
 
 
 class Process:
+    """What each tick asks of all processes is worked out in `hear`, since a pass over thousands of vitals is slow."""
+
     def __init__(self, actor: Any, created: Any, hello: Any, node: Node, nodes: Nodes) -> None:
         self.actor, self.node = actor, node
         self.hello: Hello | None = None
-        self.vitals = Vitals()
-        self.heard_at = self.heard_wall_s = 0.0
-        """When `vitals` arrived, by the controller's `Clock` and as a Unix time."""
+        self.pid: int | None = None
+        self.hear(Vitals(), 0.0)
         self.label: tuple[int, int] | None = None
         """Its attempt and rank, once it has been promoted."""
         self._nodes = nodes
@@ -39,19 +40,22 @@ class Process:
         self.warming = spawn(self._warm(hello))
 
     @property
-    def pid(self) -> int | None:
-        return self.hello.watched.pid if self.hello else None
-
-    @property
     def broken(self) -> bool:
-        return self.vitals.exit is not None or (self.hello is None and self.warming.done())
+        return self.exited or (self.hello is None and self.warming.done())
 
     @property
     def warm(self) -> bool:
-        return self.hello is not None and self.vitals.exit is None
+        return self.hello is not None and not self.exited
 
     def hear(self, vitals: Vitals, at: float) -> None:
+        """`at` is by the controller's `Clock`."""
+        position, activity = vitals.position, vitals.activity
         self.vitals, self.heard_at, self.heard_wall_s = vitals, at, time.time()
+        self.step, self.moves, self.moved_at = position.step, position.moves, at - position.moved_s
+        self.exited = vitals.exit is not None
+        self.stopped = activity is not None and self.pid in activity.stopped
+        self.paused = position.paused or (activity is not None and activity.traced)
+        self.ailing_gpus = tuple(gpu for gpu in vitals.gpus if gpu.fault or gpu.restart or gpu.notes or gpu.throttling)
 
     async def await_creation(self) -> None:
         """Ray prints a crash report for an actor that is ended while it is being created."""
@@ -80,4 +84,5 @@ class Process:
 
     async def _warm(self, hello: Any) -> None:
         self.hello = answer = await reply(hello)
+        self.pid = answer.watched.pid
         self._nodes.watch(self.node, answer.watched)

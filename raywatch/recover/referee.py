@@ -2,6 +2,7 @@
 
 import re
 import time
+from typing import NamedTuple
 
 from raywatch.config import WatchConfig
 from raywatch.diagnose.causes import Cause
@@ -22,6 +23,14 @@ from raywatch.recover.stall import Stall
 _NUMBERS = re.compile(r"(for|step) [\d,]+")
 
 
+class _Hold(NamedTuple):
+    """A hang whose processes are kept for a look."""
+
+    verdict: Verdict
+    until: float
+    moves: int
+
+
 class Referee:
     """Judges one attempt."""
 
@@ -38,7 +47,7 @@ class Referee:
         self._news, self._incidents, self._saves = news, incidents, saves
         self.stall = Stall(attempt, lessons.longest_waits_s)
         self.paused = False
-        self.held_until: float | None = None
+        self._hold: _Hold | None = None
         self.snapshot: Snapshot
         self.limits: Limits
 
@@ -46,8 +55,7 @@ class Referee:
         """A verdict that ends the attempt. Lesser ones are dealt with here."""
         attempt = self.attempt
         views = attempt.views()
-        vitals = [worker.vitals for worker in attempt.workers]
-        self.paused = any(each.position.paused or (each.activity and each.activity.traced) for each in vitals)
+        self.paused = any(worker.paused for worker in attempt.workers)
         self.stall.follow(views, self.paused)
         self.limits = set_limits(self._config, self._history(views, tracked, has_spare), views)
         self.snapshot = self.stall.snapshot(views, self.limits)
@@ -56,7 +64,7 @@ class Referee:
     @property
     def state(self) -> str | None:
         """The run's state, if it is an unusual one."""
-        return "paused" if self.paused else "held" if self.held_until else None
+        return "paused" if self.paused else "held" if self._hold else None
 
     def stacks(self) -> str:
         stacks = {view.rank: view.stacks for view in self.snapshot.ranks if view.stacks}
@@ -85,8 +93,8 @@ class Referee:
         return Verdict(Cause.HANG, Remedy.RESTART, late, summary, (summary,), advice)
 
     def _judge_stall(self) -> Verdict | None:
-        if self.held_until is not None:
-            return self._judge_hold()
+        if self._hold is not None:
+            return self._judge_hold(self._hold)
         verdict = None if self.paused else judge_stall(self.snapshot, self.limits)
         if verdict is None or self.attempt.stage is not Stage.TRAINING:
             return verdict
@@ -96,20 +104,17 @@ class Referee:
             return None
         if self._config.on_hang == "restart":
             return verdict
-        self._held = verdict
-        self.held_until = time.monotonic() + self._config.hold_timeout_s
+        self._hold = _Hold(verdict, time.monotonic() + self._config.hold_timeout_s, self.stall.moves)
         self._incidents.begin(verdict, self.attempt, "hold", self.stacks(), time.time())
         note = f"holding its processes for {self._config.hold_timeout_s:g} s: try `raywatch stacks` or `raywatch debug`"
         self._incidents.call_for_person("hold", note)
-        self._held_moves = self.stall.moves
         return None
 
-    def _judge_hold(self) -> Verdict | None:
-        assert self.held_until is not None
-        if self.stall.moves != self._held_moves:
-            self.held_until = None
+    def _judge_hold(self, hold: _Hold) -> Verdict | None:
+        if self.stall.moves != hold.moves:
+            self._hold = None
             self._incidents.amend(note="it went on by itself")
             self._incidents.close(None, self.attempt.step)
-        elif time.monotonic() >= self.held_until and not self.paused:
-            return self._held
+        elif time.monotonic() >= hold.until and not self.paused:
+            return hold.verdict
         return None

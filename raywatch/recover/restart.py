@@ -78,7 +78,7 @@ class Restart:
         reachable = [
             rank
             for rank, worker in enumerate(attempt.workers)
-            if worker.vitals.exit is None and not worker.node.gone and not self.nodes.is_quiet(worker.node)
+            if not worker.exited and not worker.node.gone and not self.nodes.is_quiet(worker.node)
         ]
         planned = verdict.remedy is Remedy.MOVE
         blamed = set() if planned or verdict.raised or verdict.cut else set(verdict.ranks)

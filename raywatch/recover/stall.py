@@ -51,11 +51,11 @@ class Stall:
 
     def follow(self, views: tuple[RankView, ...], paused: bool) -> None:
         attempt, workers = self._attempt, self._attempt.workers
-        moves = sum(worker.vitals.position.moves for worker in workers)
+        moves = sum(worker.moves for worker in workers)
         if paused:
             self._reset(attempt.clock.now())
         elif moves != self.moves:
-            since = max(self._since, *(worker.heard_at - worker.vitals.position.moved_s for worker in workers))
+            since = max(self._since, *(worker.moved_at for worker in workers))
             if self._typical:
                 self._longest_waits_s[self.phase] = max(self._longest_waits_s.get(self.phase, 0.0), since - self._since)
             self._reset(since)

@@ -173,7 +173,7 @@ class Supervisor:
         # Importing torch takes CPU from a start that is under way, so it waits for the first step or for trouble.
         quiet = any(self._nodes.is_quiet(node) for node in {seat.node for seat in attempt.seats})
         if attempt.settled or quiet or attempt.running_s > _REFILL_AFTER_S:
-            self._cast.refill(staying)
+            self._cast.refill(staying, gently=not quiet and not attempt.troubled)
         if attempt.stage is Stage.TRAINING:
             self._keeper.tick(step, self._overview.step_s)
             self.saves.advise(attempt, self.lessons.restarted)
