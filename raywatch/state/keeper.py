@@ -14,8 +14,9 @@ from raywatch.state.archive import Archive, room_for_state
 from raywatch.state.link import Ask, Storage
 from raywatch.state.marks import stride_for
 from raywatch.state.messages import GiveOwn, Hello, Received, Resume, Save, Saving, Say, Written
-from raywatch.state.rescue import Deadlines, Rescue, Rescuer, answers, ask_safely
+from raywatch.state.rescue import Deadlines, Haul, Rescue, Rescuer, answers, ask_safely
 from raywatch.state.snapshot import Key, Own, Position, Snapshot
+from raywatch.state.store import Manifest
 
 __all__ = ["Keeper", "Rescue"]
 
@@ -77,14 +78,27 @@ class Keeper:
 
     def begin_attempt(self, ask: Ask, world_size: int, holders: tuple[int, ...], progressed: bool) -> Resume:
         """Blocks. Raises OSError if storage cannot be read, and ValueError for a checkpoint of a later format."""
-        attempt, previous, archive = _Attempt(ask, world_size), self._attempt, self._archive
-        if previous is not None:
+        attempt, previous = _Attempt(ask, world_size), self._attempt
+        if previous is None:
+            self._result = self._archive.read_result()
+        else:
             previous.over = True
         suspect = previous.start.key if previous and previous.start and not progressed else None
-        held = self._held
-        snapshot, chosen = None, None
-        if previous is None:
-            self._result = archive.read_result()
+        manifest, snapshot = self._choose_start(suspect)
+        attempt.start = manifest.position if manifest else snapshot.position if snapshot else None
+        if previous is None and manifest is not None:
+            resuming = None if manifest.position.final else f"resuming from step {manifest.position.step:,}"
+            self._on_track = [note for note in (resuming, settings.changes(manifest.config, self._config)) if note]
+        with self._lock:
+            self._attempt = attempt
+            self._known = {rank: own._replace(state=None) for rank, own in snapshot.ranks.items()} if snapshot else {}
+            self._save_due = min(self._save_due, time.monotonic() + self._every_s)
+            self.tracked = self.tracked or attempt.start is not None
+        return Resume(attempt.name, snapshot, manifest.name if manifest and snapshot is None else None)
+
+    def _choose_start(self, suspect: Key | None) -> tuple[Manifest | None, Snapshot | None]:
+        """The held state or the newest checkpoint. If an attempt got nowhere from `suspect`, the checkpoint before."""
+        archive, held = self._archive, self._held
         if held is None or suspect is not None:
             archive.flush(FLUSH_TIMEOUT_S)
         if archive.final is not None:  # rank 0 had finished, but another rank had not
@@ -95,23 +109,11 @@ class Keeper:
             self._held = None
             self._note(f"no step finished after resuming, so going back to step {chosen[0].position.step:,}")
         elif held is not None:
-            snapshot, attempt.start = held[0], held[0].position
+            return None, held[0]
         else:
             chosen = archive.choose(self._room())
-            archive.newest = None
-        if chosen is not None:
-            archive.newest, snapshot = chosen
-            attempt.start = chosen[0].position
-            if previous is None:
-                change = settings.changes(chosen[0].config, self._config)
-                resuming = None if attempt.start.final else f"resuming from step {attempt.start.step:,}"
-                self._on_track = [note for note in (resuming, change) if note]
-        with self._lock:
-            self._attempt = attempt
-            self._known = {rank: own._replace(state=None) for rank, own in snapshot.ranks.items()} if snapshot else {}
-            self._save_due = min(self._save_due, time.monotonic() + self._every_s)
-            self.tracked = self.tracked or attempt.start is not None
-        return Resume(attempt.name, snapshot, chosen[0].name if chosen and snapshot is None else None)
+        archive.newest = chosen[0] if chosen else None
+        return chosen or (None, None)
 
     def receive(self, rank: int, message: Any) -> None:
         with self._lock:
@@ -174,19 +176,8 @@ class Keeper:
             with self._lock:
                 attempt.over = True
             if haul is not None:
-                key = haul.state.position.key
-                earlier = {rank: answer.own for rank, answer in answers(attempt.asked.get(key, {})).items()}
-                owns = self._complete(haul.state.position, earlier, haul.ranks)
-                rescue = Rescue(key[0], "rescue" if haul.live else "kept_copy", why)
-                if isinstance(haul.state, Snapshot):
-                    snapshot = replace(haul.state, ranks=owns)
-                    self._held = snapshot, rescue
-                    archive.later(partial(self._write, snapshot))
-                    return rescue
-                archive.later(partial(self._commit, haul.state, owns))
-                archive.flush(self._deadlines.write_s)
-                if archive.newest is not None and archive.newest.position.key >= key:
-                    self._held = None
+                rescue = Rescue(haul.state.position.step, "rescue" if haul.live else "kept_copy", why)
+                if self._secure(attempt, haul, rescue):
                     return rescue
                 why = "the rescued state could not be written"
         held = self._held
@@ -198,6 +189,23 @@ class Keeper:
         if archive.newest is not None:
             return Rescue(archive.newest.position.step, "checkpoint", why)
         return Rescue(None, "nothing", why)
+
+    def _secure(self, attempt: _Attempt, haul: Haul, rescue: Rescue) -> bool:
+        """Holds the rescued state, or commits it if the donor has written it. Returns whether it is safe."""
+        archive, position = self._archive, haul.state.position
+        earlier = {rank: answer.own for rank, answer in answers(attempt.asked.get(position.key, {})).items()}
+        owns = self._complete(position, earlier, haul.ranks)
+        if isinstance(haul.state, Snapshot):
+            snapshot = replace(haul.state, ranks=owns)
+            self._held = snapshot, rescue
+            archive.later(partial(self._write, snapshot))
+            return True
+        archive.later(partial(self._commit, haul.state, owns))
+        archive.flush(self._deadlines.write_s)
+        if archive.newest is None or archive.newest.position.key < position.key:
+            return False
+        self._held = None
+        return True
 
     def flush(self, timeout_s: float) -> None:
         """Blocks until what the controller has begun to write is written."""
