@@ -3,19 +3,15 @@
 import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
 )
 
+from raywatch.state import order
 from raywatch.state.seeds import Use, offset, reseed
 from raywatch.state.snapshot import LoaderState, Position
 
@@ -61,7 +57,7 @@ class Data:
         wrapped = hasattr(data, "_dataloader") and hasattr(data, "_move_to_device")
         loader: Any = data._dataloader if wrapped else data  # type: ignore[attr-defined]
         self._begin_epoch(loader, at.epoch)
-        if _is_indexed(loader):
+        if order.is_indexed(loader):
             opened = self._open_indexed(loader, at)
         elif hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
             opened = self._open_stateful(loader, at, saved)
@@ -81,7 +77,7 @@ class Data:
         )
 
     def _begin_epoch(self, loader: Any, epoch: int) -> None:
-        parts = {"loader": loader, "dataset": getattr(loader, "dataset", None), "sampler": _sampler(loader)}
+        parts = {"loader": loader, "dataset": getattr(loader, "dataset", None), "sampler": order.sampler_of(loader)}
         parts["batch_sampler"] = getattr(loader, "batch_sampler", None)
         for part in {id(part): part for part in parts.values()}.values():
             if callable(getattr(part, "set_epoch", None)):
@@ -126,10 +122,7 @@ class Data:
 
     def _open_indexed(self, loader: DataLoader, at: Position) -> Pass:
         note = None
-        sampler, size = _sampler(loader), None
-        regular = _is_regular(loader.batch_sampler)
-        if regular and self._shares_order(sampler):
-            size = len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source)  # type: ignore[arg-type]
+        sampler, size = order.sampler_of(loader), order.shared_size(loader, self._world_size)
         if at.batch and at.dataset_size != size:
             note = "the dataset's size or its sampler has changed, so its epoch starts again"
             at = _rewound(at)
@@ -139,49 +132,14 @@ class Data:
                 f"the rest of this epoch may skip or repeat samples. A DistributedSampler would not"
             )
         if size is None:
-            plan = self._own_order(loader, at, regular)
+            plan = order.own_order(loader, at, self._seeds, self._world_size)
         else:
             if not at.batch:
-                at = at._replace(dataset_size=size, shuffle_seed=self._shuffle_seed(sampler, at.epoch))
-            plan = _shared_order(loader, at, size)
+                at = at._replace(dataset_size=size, shuffle_seed=order.shuffle_seed(sampler, self._seeds, at.epoch))
+            plan = order.shared_order(loader, at, size)
         return Pass(at, self._load(loader, plan, at), note=note)
 
-    def _shares_order(self, sampler: Any) -> bool:
-        if isinstance(sampler, DistributedSampler):
-            return type(sampler).__iter__ is DistributedSampler.__iter__ or _is_torchdata(sampler)
-        # Ray adds no DistributedSampler for a lone worker, yet the run may grow within this epoch.
-        if self._world_size > 1:
-            return False
-        if type(sampler) is RandomSampler or (_is_torchdata(sampler) and type(sampler).__name__ == "RandomSampler"):
-            return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-        return type(sampler) is SequentialSampler
-
-    def _shuffle_seed(self, sampler: Any, epoch: int) -> int | None:
-        if isinstance(sampler, DistributedSampler):
-            return sampler.seed + epoch if sampler.shuffle else None
-        if isinstance(sampler, SequentialSampler):
-            return None
-        return self._seeds["torch" if sampler.generator is None else "sampler"] ^ offset(Use.SAMPLER, epoch)
-
-    def _own_order(self, loader: DataLoader, at: Position, regular: bool) -> Iterator[tuple[Any, int]]:
-        """Replays the user's sampler. A batch sampler of their own counts each of its batches as one sample."""
-        batcher: Any = loader.batch_sampler
-        width = batcher.batch_size if regular and batcher is not None else 1
-
-        def draws() -> Iterator[list]:
-            source = iter(_sampler(loader) if regular else batcher)
-            for number in count():
-                reseed(self._seeds, Use.SAMPLER, at.epoch, number)  # a sampler may draw as it goes
-                if not (drawn := list(islice(source, width))):
-                    return
-                yield drawn
-
-        rest = islice(chain.from_iterable(draws()), at.samples // self._world_size, None)
-        if not regular:
-            return ((indices, self._world_size) for indices in rest)
-        return _batched(rest, batcher, self._world_size)
-
-    def _load(self, loader: DataLoader, plan: Iterator[tuple[Any, int]], at: Position) -> Iterator[Item]:
+    def _load(self, loader: DataLoader, plan: order.Order, at: Position) -> Iterator[Item]:
         notes: deque[tuple[bool, int]] = deque()
         seeded = _Seeded if loader.num_workers else _seed_and_return
 
@@ -231,32 +189,6 @@ def _twin_of(loader: DataLoader, plan: _Plan) -> DataLoader:
     return DataLoader(loader.dataset, batch_sampler=plan, **settings)
 
 
-def _shared_order(loader: DataLoader, at: Position, size: int) -> Iterator[tuple[Any, int]]:
-    """Deals what is left of the epoch to the ranks, as DistributedSampler deals a whole epoch."""
-    sampler = _sampler(loader)
-    batcher: Any = loader.batch_sampler
-    ranks, rank = getattr(sampler, "num_replicas", 1), getattr(sampler, "rank", 0)
-    if at.shuffle_seed is None:
-        order = torch.arange(size, device="cpu")
-    else:
-        order = torch.randperm(size, generator=torch.Generator().manual_seed(at.shuffle_seed), device="cpu")
-    left = max(0, size - at.samples)
-    share = left // ranks if getattr(sampler, "drop_last", False) else -(-left // ranks)
-    if at.batch:  # with more ranks or larger batches, drop_last could leave the resumed loop empty
-        share = max(share, batcher.batch_size if batcher is not None and batcher.drop_last else 1)
-    mine = order[(at.samples + rank + ranks * torch.arange(share, device="cpu")) % max(size, 1)]
-    return _batched(chain.from_iterable(part.tolist() for part in mine.split(4096)), batcher, ranks)
-
-
-def _batched(indices: Iterator[Any], batcher: Any, ranks: int) -> Iterator[tuple[Any, int]]:
-    if batcher is None:
-        yield from ((index, ranks) for index in indices)
-        return
-    while batch := list(islice(indices, batcher.batch_size)):
-        if len(batch) == batcher.batch_size or not batcher.drop_last:
-            yield batch, len(batch) * ranks
-
-
 def _on_device(items: Iterator[Item], wrapper: Any) -> Iterator[Item]:
     moved = (item._replace(batch=wrapper._move_to_device(item.batch)) for item in items)
     if getattr(wrapper, "_memcpy_stream", None) is None:
@@ -280,27 +212,3 @@ def _with_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
 
 def _rewound(at: Position) -> Position:
     return at._replace(batch=0, samples=0, dataset_size=None, shuffle_seed=None)
-
-
-def _sampler(loader: Any) -> Any:
-    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-
-
-def _is_torchdata(value: Any) -> bool:
-    return type(value).__module__.startswith("torchdata.")
-
-
-def _is_regular(batcher: Any) -> bool:
-    return batcher is None or type(batcher) is BatchSampler or _is_torchdata(batcher)
-
-
-def _is_indexed(loader: Any) -> bool:
-    """The batches follow from their indices alone."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    if _is_torchdata(loader):
-        own_parts = [
-            part for part in (loader.dataset, _sampler(loader), loader.batch_sampler) if not _is_torchdata(part)
-        ]
-        return not any(hasattr(part, "state_dict") for part in own_parts)
-    return type(loader).__iter__ is DataLoader.__iter__
