@@ -32,6 +32,11 @@ class Position(NamedTuple):
     def key(self) -> Key:
         return (self.step, self.epoch, self.inside, self.final)
 
+    def after_batch(self, step: int, samples: int) -> "Position":
+        """As `_replace` would, which is too slow for every step."""
+        _, epoch, inside, final, loop, planned, batch, before, seed, size, workers = self
+        return Position(step, epoch, inside, final, loop, planned, batch + 1, before + samples, seed, size, workers)
+
 
 class LoaderState(NamedTuple):
     """A loader's pickled `state_dict`, from which `batch` is the next to come. At 0, as the last epoch left it."""

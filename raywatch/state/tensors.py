@@ -6,6 +6,7 @@ import pickle
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from raywatch.state.cuda import SideStream
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_PLAIN = ATOMS | {torch.dtype, torch.device, torch.Size}
 _CONTAINERS = (dict, list, tuple, deque)
 
 
@@ -30,7 +32,7 @@ class Array:
     def view(cls, tensor: torch.Tensor) -> "Array":
         flat = tensor.detach().reshape(-1).contiguous()
         data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
-        return cls(data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        return cls(data, _dtype_name(tensor.dtype), tuple(tensor.shape))
 
     def tensor(self) -> torch.Tensor:
         """A view. Write to it only if `data` is writable."""
@@ -41,6 +43,15 @@ class Array:
             interface = {**data.__array_interface__, "data": (data.ctypes.data, False)}
             data = np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))
         return torch.frombuffer(data, dtype=dtype).view(self.shape)
+
+    @cached_property
+    def target(self) -> torch.Tensor:
+        """A view for copies to be written to. Making one takes as long as copying 100 KB."""
+        with torch.inference_mode(False):
+            return self.tensor()
+
+    def __reduce__(self) -> tuple:
+        return Array, (self.data, self.dtype, self.shape)
 
 
 @dataclass(frozen=True)
@@ -57,23 +68,30 @@ class HostCopy:
         self._side, self._deadline = side, deadline
         self._done: dict[int, tuple[torch.Tensor, Array]] = {}
         # Writing over an old copy is several times faster than touching new pages.
-        self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
-        for array in arrays(reuse):
-            self._spare[array.data.size].append(array.data)
+        self._spare: dict[tuple, list[Array]] = defaultdict(list)
+        for array in reversed(arrays(reuse)):
+            self._spare[array.dtype, array.shape].append(array)
 
     def __call__(self, tensor: torch.Tensor) -> Any:
         if not is_dense(tensor):
             return tensor.detach().to("cpu", copy=True)
-        if id(tensor) not in self._done:
-            spare = self._spare[tensor.nbytes]
-            data = spare.pop() if spare else np.empty(tensor.nbytes, np.uint8)
-            array = Array(data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-            if tensor.is_cuda and self._side is not None:
-                self._side.copy(tensor.detach(), array.tensor(), self._deadline)
-            else:
-                array.tensor().copy_(tensor.detach())
-            self._done[id(tensor)] = tensor, array
-        return self._done[id(tensor)][1]
+        if done := self._done.get(id(tensor)):
+            return done[1]
+        kind = _dtype_name(tensor.dtype), tuple(tensor.shape)
+        spare = self._spare.get(kind)
+        array = spare.pop() if spare else Array(np.empty(tensor.nbytes, np.uint8), *kind)
+        source = tensor.detach() if tensor.requires_grad else tensor
+        if self._side is not None and tensor.is_cuda:
+            self._side.copy(source, array.target, self._deadline)
+        else:
+            array.target.copy_(source)
+        self._done[id(tensor)] = tensor, array
+        return array
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -115,16 +133,16 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def arrays(tree: Any) -> list[Array]:
-    return list({id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Array)}.values())
+    return list({id(leaf): leaf for leaf in leaves(tree) if type(leaf) is Array}.values())
 
 
 def plain(tree: Any, to_host: Callable[[torch.Tensor], Any]) -> Any:
     """The tree in types that `torch.load(weights_only=True)` accepts. Any other object becomes its class's name."""
-    if type(tree) in ATOMS or isinstance(tree, (torch.dtype, torch.device, torch.Size)):
+    if type(tree) in _PLAIN:
         return tree
     if isinstance(tree, torch.Tensor):
         return to_host(tree)
-    if isinstance(tree, Mapping):
+    if isinstance(tree, (dict, Mapping)):
         items = {plain(key, to_host): plain(value, to_host) for key, value in tree.items()}
         return Counter(items) if type(tree) is Counter else items
     if isinstance(tree, (tuple, list, deque, set)):

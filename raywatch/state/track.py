@@ -166,7 +166,7 @@ class TrackedState:
                 yield batch
                 fresh = self._count_update()
                 self._accumulating = not fresh
-                at = self._at = at._replace(step=self._step, batch=at.batch + 1, samples=at.samples + samples)
+                at = self._at = at.after_batch(self._step, samples)
                 # A run that resumed after the last batch would meet an empty loop.
                 if fresh and not last:
                     vault.boundary(at, loader, self._save_soon)
@@ -246,16 +246,17 @@ class _Loop(Generic[T]):
         return len(self._source)
 
 
-def _hook(method: Callable[[], None]) -> Callable[..., None]:
+def _hook(method: Any) -> Callable[..., None]:
     """The optimizer must not keep a finished state alive, and torch.compile must not trace into the lock."""
-    reference = weakref.WeakMethod(method)
+    owner, function = weakref.ref(method.__self__), method.__func__
 
     def call() -> None:
-        if (bound := reference()) is not None:
-            bound()
+        if (alive := owner()) is not None:
+            function(alive)
 
     untraced = torch.compiler.disable(call)  # costs microseconds, so it is used only under torch.compile
-    return lambda *_: untraced() if torch.compiler.is_compiling() else call()
+    is_compiling = torch.compiler.is_dynamo_compiling
+    return lambda *_: untraced() if is_compiling() else call()
 
 
 def _left_on_purpose() -> bool:

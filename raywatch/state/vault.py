@@ -27,6 +27,7 @@ COPY_TIMEOUT_S = 600.0
 AFTER_UPDATE_S = 0.15
 """What the rest of an iteration may take after the optimizer's step, besides as long again as that step."""
 LAST_COPY_DELAY_S = 2.0
+_MOST_LOOK_STRIDE = 8
 
 
 class Vault:
@@ -36,7 +37,8 @@ class Vault:
             group.side = cuda.SideStream(group.devices)
         self.saver = Saver(link, group.require_finite)
         self.save_stride: int | None = None
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._halt: Halt | None = None
         self._marks = Marks()
         self._live: tuple[Mark, dict[str, Capture]] | None = None
@@ -51,6 +53,8 @@ class Vault:
         self._copy_s = 0.0005 + self._size / 1e9
         self._first: tuple[float, int] | None = None
         self._widest = 1 << 30
+        self._look_stride = 1
+        """Only at its multiples is it worked out whether a copy is due."""
         self._timer: threading.Timer | None = None
 
     # The training thread.
@@ -59,7 +63,7 @@ class Vault:
         self._send_unsent()
         if self._group.side is not None:
             self._group.side.drain()  # the host runs ahead: the state is clean until the gradients have really come
-        with self._changed:
+        with self._lock:
             if self._halt is not None and not self._changed.wait_for(self._may_update, HALT_TIMEOUT_S):
                 raise RuntimeError("raywatch halted this worker to move the run, and the move never came")
             if self._update is None:
@@ -73,7 +77,7 @@ class Vault:
 
     def dirty(self, why: str) -> None:
         self._send_unsent()
-        with self._changed:
+        with self._lock:
             self._live, self._why, self._update = None, why, None
 
     def raised(self) -> None:
@@ -83,7 +87,7 @@ class Vault:
 
     def broke(self, unused: bool) -> None:
         """`unused`: the loop broke off at once after the newest mark. Resumed there, it would run no step."""
-        with self._changed:
+        with self._lock:
             if unused:
                 self._unsent = None
                 self._kept = [kept for kept in self._kept if kept.position.key != self._marks.newest]
@@ -101,13 +105,13 @@ class Vault:
             self.edge(save=True)
         elif stride is not None and step % stride == 0 and step > self._start_step:
             self._keep(save=True)
-        elif self._link.holder and self._copy_is_due(step):
+        elif self._link.holder and step % self._look_stride == 0 and self._copy_is_due(step):
             self._keep(save=False)
 
     def edge(self, save: bool = False) -> None:
         """The clean state is the first or last of an epoch: every rank remembers it, and the holders copy it."""
         if self._live is not None:
-            with self._changed:
+            with self._lock:
                 self._marks.pin(self._live[0])
             if self._link.holder:
                 self._keep(save and self._link.rank == 0)
@@ -157,7 +161,7 @@ class Vault:
             self._warn(error)
             self.dirty("the tracked state could not be copied")
             return False
-        with self._changed:
+        with self._lock:
             self._marks.add(live[0])
             self._live, self._step, self._update = live, position.step, None
         return True
@@ -169,6 +173,7 @@ class Vault:
             return False
         step_s = max(1e-6, (now - self._first[0]) / (step - self._first[1]))
         stride = min(self._widest, stride_for(self._copy_s / COPY_SHARE / step_s))
+        self._look_stride = min(stride, _MOST_LOOK_STRIDE)
         if step % stride:
             return False
         self._widest = 4 * stride  # the next copy must come before the other ranks forget this step
@@ -204,7 +209,7 @@ class Vault:
 
     def _make_room(self) -> object:
         """Lets go of the oldest copy, and returns its memory if nobody else can be reading it."""
-        with self._changed:
+        with self._lock:
             self._copying = True
             if len(self._kept) < (2 if self._size <= SMALL_BYTES else 1):
                 return None
@@ -238,7 +243,7 @@ class Vault:
     # The actor thread.
 
     def halt(self, request: Halt) -> Standing:
-        with self._changed:
+        with self._lock:
             self._halt = request
             self._changed.notify_all()
             live, why = self._live[0].position.key if self._live else None, self._why
@@ -260,7 +265,7 @@ class Vault:
         return ended + (ended - began) + AFTER_UPDATE_S - time.monotonic()
 
     def own(self, key: Key) -> OwnAnswer:
-        with self._changed:
+        with self._lock:
             mark, newest = self._marks.find(key), self._marks.newest
         own = Own(None, dict(self._seeds), None)
         if mark is not None:
