@@ -71,14 +71,14 @@ CONTENDERS = {
     ),
     "drop-in": Contender("raywatch, drop-in, one spare", _drop_in(spares=1), _guess(6, 10, 10, 127, 2, 20), cap_s=150),
     "drop-in-no-spare": Contender("raywatch, drop-in, no spare", _drop_in(), _guess(6, 15, 10, 127, 2, 25), cap_s=150),
-    "ray-tuned": Contender("Ray Train, tuned", _tuned_ray, _guess(16, 26, 26, 32, 12, 60), cap_s=90),
+    "ray-tuned": Contender("Ray Train, tuned", _tuned_ray, _guess(16, 26, 26, 32, 12, 110), cap_s=200),
     "ray-default": Contender(
         "Ray Train, default",
         lambda cluster, _: RayRun(cluster, "untracked"),
         _guess(17, 78, 200, 200, 15, 160),
         cap_s=200,
     ),
-    "torchrun": Contender("torchrun, 1 s timeouts", TorchrunRun, _guess(10, 12, 13, 13, 8, 22), uses_ray=False),
+    "torchrun": Contender("torchrun, 1 s timeouts", TorchrunRun, _guess(10, 12, 44, 13, 8, 18), uses_ray=False),
     "torchft-tuned": Contender(
         "torchft, 1 s timeouts and a watchdog",
         TorchftRun,

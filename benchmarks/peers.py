@@ -59,7 +59,8 @@ class TorchrunRun(_ScheduledRun):
 
     def launch(self, node: Node, slot: int) -> subprocess.Popen[Any]:
         seconds = self._timeout_s
-        rendezvous = f"is_host=0,last_call_timeout={seconds},keep_alive_interval={seconds},keep_alive_max_attempt=2"
+        # A keep-alive may skip one turn, so with fewer than three attempts a healthy agent is dropped.
+        rendezvous = f"is_host=0,last_call_timeout={seconds},keep_alive_interval={seconds},keep_alive_max_attempt=3"
         argv = [
             *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={WORKERS}", "--nproc-per-node=1"),
             *("--max-restarts=1000", "--monitor-interval=0.1", f"--shutdown-timeout={seconds}"),
