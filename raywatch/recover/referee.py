@@ -73,12 +73,14 @@ class Referee:
     def _history(self, views: tuple[RankView, ...], tracked: bool, has_spare: bool) -> History:
         attempt, lessons = self.attempt, self._lessons
         again = lessons.hung_at_step is not None and attempt.step == lessons.hung_at_step
+        # The stall is no work. Counted in, it would put its own deadline off.
+        unsaved_s = 0.0 if tracked else max(self._saves.unsaved_s(attempt) - self.stall.seconds, 0.0)
         return History(
             tracked=tracked,
             has_spare=has_spare,
             under_way=attempt.under_way_at is not None or (again and all(view.phase > Phase.SETUP for view in views)),
             longest_wait_s=lessons.longest_waits_s.get(self.stall.phase, 0.0),
-            restart_cost_s=lessons.restart_s + (0.0 if tracked else self._saves.unsaved_s(attempt)),
+            restart_cost_s=lessons.restart_s + unsaved_s,
             stalled_here_before=again,
             failed_starts=lessons.failed_starts,
         )
