@@ -82,19 +82,23 @@ def downtime(steps: Sequence[Event], fault: Event, noticed_at: float | None) -> 
 
 
 def lost_over_notice(steps: Sequence[Event], notice_at: float, gone_at: float) -> dict[str, float | None] | None:
-    """The time from a notice until all workers are past its end, less what its steps take when all is well.
+    """From a notice until all workers are past its end. None while they are not.
 
-    One step's time stays in, as it does in `downtime`.
+    The downtime is the longest wait for all workers to be past the step that they had reached. `lost_s` is all the
+    time, less what the steps gained take at their own median. One step's time stays in both.
     """
     first, last = reached(steps, notice_at), reached(steps, gone_at)
     ended = all_past(steps, last, gone_at)
     if ended is None:
         return None
-    before = [event for event in steps if event.time <= notice_at]
-    began = min(event.time for event in before if event.step == first)
-    usual_s = statistics.median(step_times(steps))
-    lost_s = ended - began - (reached(steps, ended) - first - 1) * usual_s
-    return {"downtime_s": lost_s, **_waste(steps, first, began, ended)}
+    began = min(event.time for event in steps if event.time <= notice_at and event.step == first)
+    during = [event for event in steps if began <= event.time <= ended]
+    gains = [began, *filter(None, (all_past(during, step) for step in range(first, last))), ended]
+    return {
+        "downtime_s": max(later - earlier for earlier, later in itertools.pairwise(gains)),
+        "lost_s": ended - began - (reached(steps, ended) - first - 1) * statistics.median(step_times(during)),
+        **_waste(steps, first, began, ended),
+    }
 
 
 def goodput(steps: Sequence[Event], began: float, ended: float) -> float:

@@ -67,6 +67,7 @@ def split(folder: Path) -> str:
         "restart_s": 1,
         "redo_s": 1,
         "first_worker_s": 1,
+        "lost_s": 1,
         "steps_redone": 0,
         "batches_missed": 0,
     }
@@ -76,7 +77,7 @@ def split(folder: Path) -> str:
         for name, each in CONTENDERS.items()
         if downtimes(samples := cell(folder, name, fault))
     ]
-    seconds = ("detection (s)", "restart (s)", "redone work (s)", "until one worker is past (s)")
+    seconds = ("detection (s)", "restart (s)", "redone work (s)", "until one worker is past (s)", "lost in all (s)")
     return table(["fault", "medians", *seconds, "steps redone", "batches never trained on"], rows)
 
 

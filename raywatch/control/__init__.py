@@ -12,6 +12,10 @@ def import_quickly(*modules: str) -> None:
         for module in modules:
             importlib.import_module(module)
     finally:
+        if not gc.get_freeze_count():
+            # This makes the new objects old. As young ones, they would all be walked twice right afterwards.
+            gc.freeze()
+            gc.unfreeze()
         if collecting:
             gc.enable()
 

@@ -118,6 +118,13 @@ class Seats:
 
     def shortage(self) -> str:
         """Such as "6 of 8 GPUs"."""
+        room, gpus = min(self._room(), self.demand.least), self.demand.resources.get("GPU")
+        if gpus:
+            return f"{room * gpus:g} of {self.demand.least * gpus:g} GPUs"
+        return f"room for {room} of {self.demand.least} workers"
+
+    def _room(self) -> int:
+        """How many more seats the nodes at hand could take."""
         resources, free = self.demand.resources, _ray.free_resources()
         room = 0
         for node in self._nodes:
@@ -125,10 +132,7 @@ class Seats:
                 has = free.get(node.id, {})
                 fits = min((int(has.get(name, 0) / need + 1e-6) for name, need in resources.items()), default=1)
                 room += min(fits, 1) if self.demand.strategy == "STRICT_SPREAD" else fits
-        room, gpus = min(room, self.demand.least), resources.get("GPU")
-        if gpus:
-            return f"{room * gpus:g} of {self.demand.least * gpus:g} GPUs"
-        return f"room for {room} of {self.demand.least} workers"
+        return room
 
     async def tend(self) -> float:
         """Bring the groups in line with what the run needs. Returns the time until it should be called again."""
@@ -209,9 +213,11 @@ class Seats:
     async def _top_up(self) -> None:
         kinds = itertools.cycle(dict.fromkeys(self.demand.selectors))
         missing = Counter([*self.demand.selectors, *itertools.islice(kinds, self.demand.spares)])
-        missing.subtract(seat.selector for seat in self.staying())
-        singles = [group for group in self._groups if not group.gang]
-        for group in singles:
+        staying = self.staying()
+        quiet = {node for node in {seat.node for seat in staying} if self._nodes.is_quiet(node)}
+        missing.subtract(seat.selector for seat in staying if seat.node not in quiet)
+        # The newest first, since an older spare is the more likely to be warm.
+        for group in [group for group in reversed(self._groups) if not group.gang]:
             selector = group.selectors[0]
             if group.placed:
                 seat = group.seats[0]
@@ -224,6 +230,10 @@ class Seats:
                 missing[selector] -= 1
         # Under a strict strategy, each seat's place depends on those before it.
         strict = self.demand.strategy.startswith("STRICT")
+        # A spare that is about to be used up is replaced ahead of the verdict, for a second loss. But only on a
+        # node at hand: a moment's silence must not make the autoscaler start a machine.
+        if quiet and (strict or not self.demand.spares or self._room() < (+missing).total()):
+            missing.subtract(seat.selector for seat in staying if seat.node in quiet)
         pending = any(not group.placed for group in self._groups)
         if pending and self._clock.now() - self._knocked_at > 2:
             await self._knock()

@@ -72,6 +72,7 @@ class Supervisor:
         self._numbers = itertools.count(news.journal.next_attempt)
         self.attempt: Attempt | None = None
         self._referee: Referee | None = None
+        self._was_quiet = False
         self._ticking = spawn(self._repeat(self._tick, self.bell))
         self._tending = spawn(self._repeat(self._seats.tend, self._seats.bell))
 
@@ -170,9 +171,11 @@ class Supervisor:
             attempt.verdict.set_result(verdict)
             return TICK_S
 
-        # Importing torch takes CPU from a start that is under way, so it waits for the first step or for trouble.
         quiet = any(self._nodes.is_quiet(node) for node in {seat.node for seat in attempt.seats})
-        if attempt.settled or quiet or attempt.running_s > _REFILL_AFTER_S:
+        if quiet and not self._was_quiet:
+            self._seats.bell.ring()
+        self._was_quiet = quiet
+        if quiet or self._may_refill(attempt):
             self._cast.refill(staying, gently=not quiet and not attempt.troubled)
         if attempt.stage is Stage.TRAINING:
             self._keeper.tick(step, self._overview.step_s)
@@ -182,6 +185,13 @@ class Supervisor:
             )
         self._overview.refresh(attempt, sum(seat.warm for seat in spares))
         return _QUICK_TICK_S if quiet or attempt.troubled else TICK_S
+
+    def _may_refill(self, attempt: Attempt) -> bool:
+        """Importing torch takes CPU from a start that is under way. But one lost node is often followed by another."""
+        if attempt.settled or attempt.running_s > _REFILL_AFTER_S:
+            return True
+        after_a_loss = any(incident.cause is Cause.NODE_LOST for incident in self._incidents.open)
+        return after_a_loss and all(worker.warm for worker in attempt.workers)
 
     def _judge(self, referee: Referee, staying: list[Seat], has_spare: bool) -> Verdict | None:
         attempt = referee.attempt
