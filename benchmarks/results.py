@@ -14,6 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "benchmarks" / "results"
 FORMAT = 1
@@ -42,7 +44,7 @@ class Results:
         rounded = {name: round(value, 6) if isinstance(value, float) else value for name, value in sample.items()}
         with self._editing() as samples:
             samples[:] = [old for old in samples if not replacing or old[replacing] != sample[replacing]]
-            samples.append({"load": round(os.getloadavg()[0], 1), **rounded, "commit": _commit()})
+            samples.append({"load": round(os.getloadavg()[0], 1), "stolen": _stolen(), **rounded, "commit": _commit()})
 
     def record(self, sample: Sample, key: str) -> None:
         """Print a sample, and keep it in place of the earlier one with the same value in `key`."""
@@ -89,6 +91,11 @@ def _machine() -> str:
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     software = f"Python {platform.python_version()}, Ray {version('ray')}, torch {version('torch')}"
     return f"{len(os.sched_getaffinity(0))} cores ({model}), {memory_gib:.0f} GiB of memory, {software}"
+
+
+def _stolen() -> float:
+    """The share of the CPU time that a VM's host gave to others, since this was last asked or the benchmark began."""
+    return round(psutil.cpu_times_percent().steal / 100, 3)
 
 
 def _commit() -> str:

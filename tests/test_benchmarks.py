@@ -51,16 +51,18 @@ def test_a_survivor_that_trains_on_alone_does_not_end_the_downtime():
 
 
 @pytest.mark.parametrize(
-    ("after", "lost_s"),
+    ("after", "downtime_s", "lost_s"),
     [
-        (stretch(61, 400, began=6.1), 0.1),
-        (stretch(61, 400, began=7, pid=2), 1),
-        (stretch(61, 330, began=6.1) + stretch(321, 400, began=45, pid=2), 13),
+        (stretch(61, 400, began=6.1), 0.1, 0.1),
+        (stretch(61, 400, began=7, pid=2), 1, 1),
+        (stretch(61, 100, began=6.5) + stretch(101, 400, began=11.4, pid=2), 1, 1.4),
+        (stretch(61, 330, began=6.1) + stretch(321, 400, began=45, pid=2), 13, 13),
     ],
-    ids=["no pause", "an early move", "a restart that outlasts the notice"],
+    ids=["no pause", "an early move", "a save and then a move", "a restart that outlasts the notice"],
 )
-def test_a_notice_costs_all_the_time_lost_over_it(after, lost_s):
-    assert steps.lost_over_notice(BEFORE + after, 6.05, 36.05)["downtime_s"] == pytest.approx(lost_s)
+def test_a_notice_has_its_longest_pause_and_all_the_time_lost_over_it(after, downtime_s, lost_s):
+    figures = steps.lost_over_notice(BEFORE + after, 6.05, 36.05)
+    assert (figures["downtime_s"], figures["lost_s"]) == pytest.approx((downtime_s, lost_s))
 
 
 def test_goodput_counts_a_step_once_and_by_half_without_one_worker():
