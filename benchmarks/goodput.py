@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import random
 import signal
 import sys
@@ -9,10 +10,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
+
 from benchmarks import steps
 from benchmarks.contenders import CONTENDERS, for_each
 from benchmarks.results import Results, parser
 from benchmarks.runs import Run, RunEnded, fill
+from raywatch.watch import procfs
+from testbed import Cluster
+
+_AGENTS_START_S = 3
+"""Ray's agents go on importing for so long after `ray start` has returned."""
 
 
 def schedule(seed: int, minutes: int) -> list[tuple[float, str, int]]:
@@ -37,6 +45,30 @@ def strike(run: Run, kind: str, rank: int, latest: float) -> bool:
     return True
 
 
+def bring_back(cluster: Cluster) -> None:
+    """A real machine boots on cores of its own. So here Ray starts on the CPU time that training leaves over."""
+    if len(cluster.nodes) >= 3:
+        return
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))  # For this thread, and whatever it starts.
+    try:
+        fill(cluster, 3)
+        time.sleep(_AGENTS_START_S)
+    finally:
+        while _end_idling():  # Again, for those that were born meanwhile.
+            pass
+
+
+def _end_idling() -> bool:
+    found = False
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        for thread in procfs.numbers_in(f"/proc/{process.pid}/task"):
+            with contextlib.suppress(ProcessLookupError):
+                if os.sched_getscheduler(thread) == os.SCHED_IDLE:
+                    os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+                    found = True
+    return found
+
+
 def measure(options: argparse.Namespace, name: str) -> None:
     results, struck = Results(options.results, "goodput"), 0
     with CONTENDERS[name].running() as run, ThreadPoolExecutor(1) as cloud:
@@ -49,15 +81,18 @@ def measure(options: argparse.Namespace, name: str) -> None:
                 run.wait_until_time(at)
                 struck += strike(run, kind, rank, latest)
                 # The lost node comes back, a little later so that its start does not take the restart's cores.
-                run.when(partial(_is_past, time.time() + 15), partial(cloud.submit, fill, run.cluster, 3))
+                run.when(partial(_is_past, time.time() + 15), partial(cloud.submit, bring_back, run.cluster))
                 so_far = steps.goodput(run.steps(), began, time.time())
                 print(f"{name}: {kind} of rank {rank} at {at - began:.0f} s, {so_far:.1%} so far", flush=True)
             run.wait_until_time(ended)
         goodput, ended_early = steps.goodput(run.steps(), began, ended), run.ended()
+        losses = {"paused_s": steps.paused_s(run.steps(), began, ended)}
         if ended_early:
             results.keep_evidence(run.folder)
     settings = {"minutes": options.minutes, "seed": options.seed, "parallel": options.parallel}
-    results.add({"contender": name, "goodput": goodput, "faults": struck, "ended_early": ended_early, **settings})
+    results.add(
+        {"contender": name, "goodput": goodput, **losses, "faults": struck, "ended_early": ended_early, **settings}
+    )
     print(f"{name}: {goodput:.1%} with {struck} faults" + ("; the run ended early" if ended_early else ""))
 
 

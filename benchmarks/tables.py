@@ -86,11 +86,12 @@ def goodput(folder: Path) -> str:
         [
             CONTENDERS[s["contender"]].title,
             f"{s['goodput']:.1%}" + (" (the run ended early)" if s["ended_early"] else ""),
+            f"{s['paused_s']:.0f}",
             *(s[name] for name in ("minutes", "faults", "seed", "parallel")),
         ]
         for s in Results(folder, "goodput").samples()
     ]
-    return table(["", "goodput", "minutes", "faults", "seed", "clusters at once"], rows)
+    return table(["", "goodput", "paused (s)", "minutes", "faults", "seed", "clusters at once"], rows)
 
 
 def overhead(folder: Path, variant: str, name: str) -> float | None:

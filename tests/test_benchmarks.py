@@ -70,6 +70,10 @@ def test_goodput_counts_a_step_once_and_by_half_without_one_worker():
     assert steps.goodput(BEFORE + stretch(61, 100, began=6.1, ranks=[0]), 0, 10.01) == pytest.approx(0.8, abs=0.01)
 
 
+def test_a_pause_lasts_until_the_run_is_past_its_furthest_step():
+    assert steps.paused_s(BEFORE + stretch(11, 100, began=11, pid=2), 0, 20) == pytest.approx(9.9)
+
+
 def test_a_half_written_line_is_read_once_it_is_whole(tmp_path):
     log = steps.Log(tmp_path)
     (tmp_path / "events.jsonl").write_text('["step", 0, 1, 1.0]\n["step", 1,')
