@@ -13,6 +13,7 @@ from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
 from ray.train.v2._internal.execution.worker_group import RayTrainWorker, WorkerStatus
 
 from raywatch.control import warmup
+from raywatch.control.rendezvous import RENDEZVOUS_FUNCTION, await_store
 from raywatch.control.reporting import ReportTag, WatchedCalls
 from raywatch.control.shipping import ShippedError, ShippedFunction, StorageUnreachable
 from raywatch.diagnose.evidence import Collective
@@ -27,8 +28,6 @@ from raywatch.watch.debugger import Debugger
 from raywatch.watch.heartbeat import Watched, node_folder
 
 logger = logging.getLogger(__name__)
-
-RENDEZVOUS_FUNCTION = "_setup_torch_process_group"
 
 
 @dataclass(frozen=True)
@@ -117,6 +116,8 @@ class WatchedWorker(RayTrainWorker):
         if getattr(fn, "__name__", "") != RENDEZVOUS_FUNCTION:
             return super().execute(fn, *fn_args, **fn_kwargs)
         with self._progress.during(Phase.RENDEZVOUS):
+            if fn_kwargs.get("world_rank"):
+                await_store(fn_kwargs.get("init_method", ""))
             return super().execute(fn, *fn_args, **fn_kwargs)
 
     def begin(self, cue: Cue) -> None:

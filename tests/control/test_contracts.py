@@ -37,6 +37,8 @@ def test_rays_methods_are_as_raywatch_expects(owner):
 
 def test_the_rendezvous_is_where_raywatch_looks_for_it():
     assert "init_process_group" in inspect.getsource(getattr(torch_config, RENDEZVOUS_FUNCTION))
+    start = inspect.getsource(torch_config._TorchBackend.on_start)
+    assert "world_rank=i" in start and "init_method=url" in start
 
 
 def test_a_seated_group_calls_every_start_hook_that_ray_does():
