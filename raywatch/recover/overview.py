@@ -25,6 +25,7 @@ class Overview:
         self._news, self._clock = news, clock
         self._metrics = Metrics(name)
         self._observed_at = self._published_at = -_METRICS_EVERY_S
+        self._paused: list[Process] = []
         self.step_s: float | None = None
         self.begin_attempt()
 
@@ -49,8 +50,10 @@ class Overview:
 
     def refresh(self, attempt: Attempt | None, spares_ready: int, now_or_never: bool = False) -> None:
         now = self._clock.now()
-        if attempt and (now_or_never or now - self._observed_at >= _OBSERVE_EVERY_S):
-            self._observed_at = now
+        # Whoever sees that the run is paused looks for the rank next.
+        paused = [worker for worker in attempt.workers if worker.paused] if attempt else []
+        if attempt and (now_or_never or paused != self._paused or now - self._observed_at >= _OBSERVE_EVERY_S):
+            self._observed_at, self._paused = now, paused
             self._time_steps(attempt)
             ranks = [self._describe(rank, worker, now) for rank, worker in enumerate(attempt.workers)]
             first = attempt.workers[0].vitals.position
@@ -77,7 +80,7 @@ class Overview:
 
     def _describe(self, rank: int, worker: Process, now: float) -> dict:
         vitals, position = worker.vitals, worker.vitals.position
-        phase = "paused" if position.paused else position.declared or _PHASE_WORDS[position.phase]
+        phase = "paused" if worker.paused else position.declared or _PHASE_WORDS[position.phase]
         return {
             "rank": rank,
             "node": worker.node.address,

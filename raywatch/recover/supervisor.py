@@ -180,10 +180,11 @@ class Supervisor:
         if attempt.stage is Stage.TRAINING:
             self._keeper.tick(step, self._overview.step_s)
             self.saves.advise(attempt, self.lessons.restarted)
+        self._overview.refresh(attempt, sum(seat.warm for seat in spares))
+        if attempt.stage is Stage.TRAINING:  # after the ranks' rows, so that a reader never sees it ahead of them
             self._news.journal.emit(
                 "state", state=referee.state or ("recovering" if self._incidents.open else "running")
             )
-        self._overview.refresh(attempt, sum(seat.warm for seat in spares))
         return _QUICK_TICK_S if quiet or attempt.troubled else TICK_S
 
     def _may_refill(self, attempt: Attempt) -> bool:
