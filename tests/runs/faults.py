@@ -78,10 +78,10 @@ class Injector:
     def hold_gil(self, fault, _):
         ctypes.PyDLL(None).sleep(int(fault.seconds))
 
-    def work(self, fault, _):
-        deadline = time.monotonic() + fault.seconds
-        while time.monotonic() < deadline:
-            sum(range(10_000))
+    def work(self, _, index):
+        """Until the test releases it."""
+        while not (self.folder / f"done-{index}").exists():
+            sum(range(100_000))
 
     def declared_sleep(self, fault, _):
         import raywatch

@@ -21,10 +21,13 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
         Fault("sleep", 1, 0, seconds=11),
         Fault("hold_gil", 1, 2, seconds=3),
         Fault("declared_sleep", 0, 0, point="evaluation", seconds=11),
-        Fault("work", 0, 1, point="evaluation", seconds=14),
+        Fault("work", 0, 1, point="evaluation"),
         Fault("outside", 0, 22),
     ]
     run = Run(local_ray, faults=[*harmless, Fault("deadlock", 1, 25), Fault("freeze", 0, 33)])
+    # The warning comes when an idle rank would be restarted, which is later after a slow start.
+    run.wait(lambda: any("rank 0" in each and "it works at faults.py" in each for each in run.warnings), "the warning")
+    run.release(3)
     run.wait(lambda: run.fired(4), "step 22")
     (sentinel,) = [pid for pid, line in local_ray.head.processes().items() if "Sentinel" in line]
     local_ray.head.signal(sentinel, signal.SIGKILL)
@@ -40,7 +43,6 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
     assert f"at {line_of(faults, '# the deadlock')} in deadlock" in deadlock["summary"]
     assert "1 rank waits for it in all_reduce" in deadlock["summary"]
     assert "SIGSTOP" in freeze["summary"]
-    assert any("rank 0" in warning and "it works at faults.py" in warning for warning in run.warnings)
     assert any("sentinel" in warning for warning in run.warnings)
     assert_nothing_left(local_ray)
 
@@ -49,7 +51,7 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
 def test_an_idle_wait_that_comes_back_costs_one_restart_only(local_ray):
     run = Run(
         local_ray,
-        faults=[Fault("sleep", 0, 3, seconds=16, always=True)],
+        faults=[Fault("sleep", 0, 3, seconds=3600), Fault("sleep", 0, 3, after=0, seconds=16)],
         config={"epochs": 1, "accumulate": 1},
         workers=1,
     )

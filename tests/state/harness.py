@@ -113,7 +113,7 @@ class Run:
                 # The rank holds still until it has been halted, so the move cannot come too late.
                 rescue = self.keeper.rescue(list(range(world_size)), set(), patience_s=60)
             else:
-                wait_until(crew.ended)
+                wait_until(crew.stopped)
                 alive = [] if fault.kind == "kill_all" else list(range(world_size))
                 rescue = self.keeper.rescue(alive, {fault.rank}, patience_s=0)
             self.reached.append(crew.step())
@@ -190,6 +190,8 @@ class ThreadCrew:
 
     def ended(self):
         return len(self.outcomes) == self.world_size
+
+    stopped = ended
 
     def step(self):
         return max(attachment.link.progress.step for attachment in self.attachments.values())
@@ -337,6 +339,10 @@ class ProcessCrew:
 
     def ended(self):
         return len(self.outcomes) == self.world_size
+
+    def stopped(self):
+        """In Gloo's ring, a third rank may never hear of a death: it waits for a survivor that has given up."""
+        return self.ended() or (len(self.outcomes) >= 2 and len(set(self._steps)) == 1)
 
     def step(self):
         return max(self._steps)
