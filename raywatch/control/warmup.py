@@ -13,8 +13,16 @@ from raywatch.control import import_quickly
 from raywatch.diagnose.phases import Phase
 from raywatch.watch.progress import Progress
 
-# What a first step would otherwise import: every optimizer loads torch._dynamo.
-_MODULES = ("torch", "torch._dynamo", "ray.train.torch", "raywatch.state.track", "raywatch.state.worker")
+# What a restart would otherwise import.
+_MODULES = (
+    "torch",
+    "torch._dynamo",  # by every optimizer
+    "ray.train.torch",
+    "ray.tune",  # by `ray.train.get_context` and `report`
+    "raywatch.control.controller",  # by the controller's handle
+    "raywatch.state.track",
+    "raywatch.state.worker",
+)
 _CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 

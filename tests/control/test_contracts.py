@@ -108,3 +108,16 @@ def test_a_function_that_cannot_be_pickled_is_refused_with_the_cause():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         raywatch.WatchConfig(**setting)
+
+
+def test_a_warm_worker_has_imported_what_ray_trains_calls_need():
+    code = """
+import contextlib, sys, ray.train
+from raywatch.control import warmup, worker
+warmup.import_torch()
+before = set(sys.modules)
+with contextlib.suppress(RuntimeError):  # There is no run.
+    ray.train.get_context()
+print(sorted(set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
