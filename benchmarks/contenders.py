@@ -11,6 +11,7 @@ from benchmarks.runs import RayRun, Run, fill
 from testbed import Cluster
 
 FAULTS = ("crash", "vanish", "freeze", "deadlock", "notice", "double")
+NODES_LOST = {"vanish": 1, "notice": 1, "double": 2}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Contender:
     redoes_work: bool = True
     """It goes back to a checkpoint, so it matters at which step a fault comes."""
     uses_ray: bool = True
+    spareless: bool = False
+    """Ray gives a run its lost seat back, which would be a spare at the next fault. So each loss needs a new run."""
+
+    def can_go_on_after(self, fault: str) -> bool:
+        return not (self.spareless and fault in NODES_LOST)
 
     @contextlib.contextmanager
     def running(self, slack: int = 1) -> Iterator[Run]:
@@ -67,10 +73,12 @@ CONTENDERS = {
         redoes_work=False,
     ),
     "raywatch-no-spare": Contender(
-        "raywatch, tracked, no spare", _tracked(), _guess(1, 10, 3, 12, 1, 20), redoes_work=False
+        "raywatch, tracked, no spare", _tracked(), _guess(1, 10, 3, 12, 1, 20), redoes_work=False, spareless=True
     ),
     "drop-in": Contender("raywatch, drop-in, one spare", _drop_in(spares=1), _guess(6, 10, 10, 127, 2, 20), cap_s=150),
-    "drop-in-no-spare": Contender("raywatch, drop-in, no spare", _drop_in(), _guess(6, 15, 10, 127, 2, 25), cap_s=150),
+    "drop-in-no-spare": Contender(
+        "raywatch, drop-in, no spare", _drop_in(), _guess(6, 15, 10, 127, 2, 25), cap_s=150, spareless=True
+    ),
     "ray-tuned": Contender("Ray Train, tuned", _tuned_ray, _guess(16, 26, 26, 32, 12, 110), cap_s=200),
     "ray-default": Contender(
         "Ray Train, default",

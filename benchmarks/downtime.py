@@ -6,7 +6,7 @@ import sys
 import time
 
 from benchmarks import faults
-from benchmarks.contenders import CONTENDERS, FAULTS, for_each
+from benchmarks.contenders import CONTENDERS, FAULTS, NODES_LOST, for_each
 from benchmarks.results import Results, parser
 from benchmarks.runs import Run, RunEnded, fill
 
@@ -45,13 +45,14 @@ class Survey:
         contender = CONTENDERS[name]
         if contender.guesses_s[fault] >= contender.cap_s:
             return contender.cap_s + 40
-        new_nodes = {"vanish": 1, "notice": 1, "double": 2}.get(fault, 0) * contender.uses_ray
+        new_nodes = NODES_LOST.get(fault, 0) * contender.uses_ray
         rest_s = 10 if contender.redoes_work else 7 if contender.uses_ray else 2
         notice_s = self._options.notice_s * (fault == "notice")
-        return count * (contender.guesses_s[fault] + rest_s + 7 * new_nodes + notice_s)
+        renewal_s = 7 * new_nodes if contender.can_go_on_after(fault) else 35
+        return count * (contender.guesses_s[fault] + rest_s + renewal_s + notice_s)
 
     def measure(self, name: str) -> None:
-        """Round by round, so that an interrupted survey has something in each cell. A run lasts until it is stuck."""
+        """Round by round, so that an interrupted survey has something in each cell."""
         run: Run | None = None
         with contextlib.ExitStack() as stack:
             for _ in range(self._options.repeats):
@@ -59,13 +60,14 @@ class Survey:
                     if not self.missing(name, fault):
                         continue
                     run = run or stack.enter_context(CONTENDERS[name].running(self._options.slack))
-                    if not self._take_sample(run, name, fault):
+                    if not (recovered := self._take_sample(run, name, fault)):
                         self._results.keep_evidence(run.folder)
+                    if not recovered or not CONTENDERS[name].can_go_on_after(fault):
                         stack.close()
                         run = None
 
     def _take_sample(self, run: Run, name: str, fault: str) -> bool:
-        """Returns whether the run can take another fault."""
+        """Returns whether the run has recovered."""
         contender, options, began = CONTENDERS[name], self._options, time.time()
         try:
             run.tidy()
