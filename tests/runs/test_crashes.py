@@ -27,6 +27,7 @@ def test_crashes_cost_no_step_and_each_report_is_heard_once(local_ray, faultless
 
 
 @pytest.mark.skipif(why_no_bucket() is not None, reason=why_no_bucket() or "")
+@pytest.mark.late
 def test_with_no_survivor_a_run_resumes_from_a_bucket_that_often_answers_503(local_ray, weights):
     faults = [Fault("outside", 0, 25), Fault("outside", 1, 25)]
     run = Run(local_ray, faults=faults, storage=Bucket.name)
@@ -105,6 +106,7 @@ def test_an_untracked_function_resumes_past_a_truncated_checkpoint(local_ray):
     assert again.output.count("without having called get_checkpoint()") == 1
 
 
+@pytest.mark.late
 def test_a_port_clash_and_a_rendezvous_that_never_completes_are_retried(local_ray):
     faults = [Fault("take_port", 0, point="rendezvous"), Fault("deadlock", 1, point="rendezvous", after=0)]
     run = Run(local_ray, "untracked", faults, config={"epochs": 1})

@@ -59,6 +59,7 @@ def test_an_idle_wait_that_comes_back_costs_one_restart_only(local_ray):
     assert [incident["cause"] for incident in run.incidents] == ["hang"]
 
 
+@pytest.mark.late
 def test_a_stuck_loader_worker_is_shown_by_its_own_stack(local_ray):
     run = Run(local_ray, faults=[Fault("deadlock", 1, 30, point="sample")], config={"loader_workers": 1, "epochs": 1})
     run.value()

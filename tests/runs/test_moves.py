@@ -41,6 +41,7 @@ def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves
     assert [(incident["cause"], incident["action"]) for incident in run.incidents] == [("preemption", "move")]
 
 
+@pytest.mark.late
 def test_an_elastic_run_shrinks_and_grows_with_no_sample_skipped_or_repeated(cluster):
     config = {"log_samples": True, "accumulate": 1, "epochs": 20, "linger_s": 0.5, "step_s": 0}
     run = Run(cluster, faults=[Fault("vanish", 1, 5)], workers=(1, 3), config=config, linger=True)

@@ -23,6 +23,7 @@ def test_losing_rank_0_and_then_the_donor_during_the_restart_costs_no_step(clust
     assert_nothing_left(cluster)
 
 
+@pytest.mark.late
 def test_a_node_may_vanish_at_any_point_of_a_start(cluster, weights):
     """Each loss leaves too few nodes, so the run also waits for machines each time."""
     cluster.nodes[0].vanish()  # Before placement, and Ray still counts it.
@@ -61,6 +62,7 @@ def test_with_no_survivor_the_run_goes_on_from_its_checkpoint(cluster, weights):
     assert "no healthy worker was left" in run.incidents[0]["note"]
 
 
+@pytest.mark.late
 def test_a_cut_between_two_workers_is_named_and_avoided(cluster, weights):
     run = Run(cluster, faults=[Fault("outside", 0, 15)])
     run.wait(lambda: run.fired(0) and len(run.status["ranks"]) == 2, "step 15")
@@ -80,6 +82,7 @@ def test_two_runs_that_compete_for_too_few_nodes_both_finish(cluster):
     assert_nothing_left(cluster)
 
 
+@pytest.mark.late
 def test_storage_that_a_node_cannot_reach_is_refused_before_the_first_step(cluster):
     run = Run(cluster, storage="/dev/shm/not-shared")
     outcome = run.finish()
