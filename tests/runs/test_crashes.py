@@ -100,7 +100,9 @@ def test_an_untracked_function_resumes_past_a_truncated_checkpoint(local_ray):
 
     # Ray's own list of checkpoints is cut short, and this function does not resume.
     (run.path / "checkpoint_manager_snapshot.json").write_text('{"ray_ver')
-    again = Run(local_ray, "untracked", name=run.name, config={"resume": False, "save": False})
+    again = Run(local_ray, "untracked", name=run.name, config={"resume": False, "save": False}, linger=True)
+    again.wait(lambda: "without having called get_checkpoint()" in again.output, "the advice")
+    again.hurry()
     assert again.value() == run.value()
     assert again.finish()["checkpoint"].endswith("epoch-3")
     assert again.output.count("without having called get_checkpoint()") == 1

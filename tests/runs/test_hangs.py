@@ -97,10 +97,12 @@ def test_ray_data_without_a_cpu_ends_the_run_with_advice(local_ray):
 @pytest.mark.late
 def test_an_untracked_hang_is_held_for_a_look_and_then_restarted(local_ray):
     watch = {"on_hang": "hold", "hang_timeout_s": 4, "hold_timeout_s": 15, "alert_after_s": 10}
-    run = Run(local_ray, "untracked", [Fault("deadlock", 1, 5)], watch=watch, config={"epochs": 1})
+    run = Run(local_ray, "untracked", [Fault("deadlock", 1, 5)], watch=watch, config={"epochs": 1}, linger=True)
     run.wait(lambda: run.status.get("state") == "held", "the hold")
     stacks = run.command("stacks").stdout
     assert "rank 1" in stacks and "in deadlock" in stacks, stacks
+    run.wait(lambda: "has saved no checkpoint" in run.output, "the advice")
+    run.hurry()
     run.value()
     assert run.story == [("hang", [1], 5)]
     heard = [(each["action"], each["needs_person"]) for each in run.lines("incidents")]
