@@ -5,8 +5,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from raywatch import files
 from raywatch.recover.news import News
-from raywatch.state import files
 from raywatch.state.reported import find_damage, record_sizes
 
 

@@ -15,8 +15,8 @@ from ray.train._internal.session import get_session
 from ray.train.constants import DEFAULT_STORAGE_PATH
 from ray.util.queue import Empty, Full
 
+from raywatch import files
 from raywatch.record.reader import mark_stopped
-from raywatch.state import files
 
 INTERIM = "interim"
 """The metric that is true in a report made only to save a checkpoint. It holds no new score, so Tune is not told."""

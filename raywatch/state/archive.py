@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from raywatch.state import files
+from raywatch import files
 from raywatch.state.link import Storage
 from raywatch.state.messages import Written
 from raywatch.state.snapshot import Key, Own, Snapshot

@@ -6,7 +6,7 @@ import uuid
 
 from pyarrow.fs import FileSystem
 
-from raywatch.state import files
+from raywatch import files
 
 _FIX = (
     "Set RunConfig(storage_path=...) to a bucket (s3://..., gs://...) that every node has the rights to write, "

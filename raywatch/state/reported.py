@@ -6,7 +6,7 @@ import posixpath
 
 from pyarrow.fs import FileSystem
 
-from raywatch.state import files
+from raywatch import files
 
 FORMAT = 1
 

@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow
 import torch
 
-from raywatch.state import files
+from raywatch import files
 from raywatch.state.link import Storage
 from raywatch.state.messages import Written
 from raywatch.state.snapshot import LoaderState, Own, Position, Snapshot

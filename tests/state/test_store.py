@@ -20,7 +20,8 @@ import pytest
 import torch
 from pyarrow.fs import AwsStandardS3RetryStrategy, FSSpecHandler, PyFileSystem
 
-from raywatch.state import files, reach, reported
+from raywatch import files
+from raywatch.state import reach, reported
 from raywatch.state.store import Store
 from raywatch.state.tensors import loads
 from tests.state.harness import Fault, ProcessCrew, Run, folder, wait_until

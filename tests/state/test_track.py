@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import raywatch
+from raywatch import files
 from raywatch.diagnose.phases import Phase
-from raywatch.state import files
 from raywatch.state.messages import Save
 from raywatch.state.worker import AlreadyFinished
 from tests.state.harness import Fault, ProcessCrew, Run, folder, wait_until
