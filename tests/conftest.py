@@ -1,6 +1,5 @@
 import functools
 import os
-import time
 from pathlib import Path
 
 import pytest
@@ -46,9 +45,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.ray)
         # Each of the two test processes then keeps only the kind of cluster that it needs.
         shared = next((name for name in ("session_cluster", "local_ray") if name in fixtures), None)
-        late = bool(item.get_closest_marker("late"))
-        item.add_marker(pytest.mark.xdist_group((shared or item.path.stem) + "_late" * late))
-        turns[item] = late, not shared, not item.get_closest_marker("ray")
+        item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
+        turns[item] = not shared, not item.get_closest_marker("ray")
     items.sort(key=turns.get)  # The longest groups begin first.
 
 
@@ -58,8 +56,6 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
     if item.get_closest_marker("gpu") and not _has_cuda():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("late") and time.time() > float(os.environ.get("RAYWATCH_LATE_TESTS_UNTIL", "inf")):
-        pytest.skip("out of time: RAYWATCH_LATE_TESTS_UNTIL has passed")
 
 
 @functools.cache

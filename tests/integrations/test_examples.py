@@ -55,20 +55,17 @@ def test_image_classifier_asks_for_gpus_that_are_yet_to_start(monkeypatch, tmp_p
     assert runpy.run_path(str(EXAMPLES / "image_classifier.py"))["cluster_offers_gpus"]() is expected
 
 
-@pytest.mark.late
 def test_gpt(local_ray, storage):
     output = run_example(local_ray, storage, "gpt.py", "--steps", "40", "--workers", "1")
     assert figure("loss", output) < 2.5  # from 5.5
 
 
-@pytest.mark.late
 def test_ray_data(local_ray, storage):
     output = run_example(local_ray, storage, "ray_data.py", "--epochs", "2")
     assert figure("loss", output) < 0.05
     assert status(storage / "rows")["step"] == 2 * 32
 
 
-@pytest.mark.late
 def test_tune_optuna(local_ray, storage):
     pytest.importorskip("optuna")
     output = run_example(local_ray, storage, "tune_optuna.py", "--trials", "1", "--epochs", "2")
@@ -77,7 +74,6 @@ def test_tune_optuna(local_ray, storage):
     assert (status(run)["state"], status(run)["step"]) == ("finished", 2 * 64)
 
 
-@pytest.mark.late
 def test_chat_webhook(local_ray, storage):
     inbox = local_ray.shared / "inbox.json"
     example = [EXAMPLES / "chat_webhook.py", "--workers", "1", "--steps", "100000", "--storage", storage]

@@ -1,10 +1,8 @@
-import pytest
 
 from tests.integrations.harness import Script, files_in
 from tests.runs.faults import Fault
 
 
-@pytest.mark.late
 def test_a_sharded_model_resumes_from_what_it_reported(cluster):
     run = Script(cluster, "fsdp", [Fault("kill", step=9)])
     run.value()

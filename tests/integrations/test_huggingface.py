@@ -33,7 +33,6 @@ def model_folder(cluster):
     return str(cluster.shared / "distilgpt2")
 
 
-@pytest.mark.late
 def test_it_resumes_after_a_lost_node_and_moves_on_a_notice(cluster, model_folder):
     loss, notice = SAVE_STEPS + 6, SAVE_STEPS + 3
     faults = [Fault("vanish", rank=0, step=loss), Fault("notice", step=notice, after=0, seconds=600)]

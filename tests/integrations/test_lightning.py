@@ -15,7 +15,6 @@ from tests.integrations.lit import EPOCHS, QUIET, STEPS_IN_EPOCH, Module  # noqa
 from tests.runs.faults import Fault  # noqa: E402
 
 
-@pytest.mark.late
 def test_it_resumes_after_a_crash_and_moves_on_a_notice(cluster):
     crash, notice = STEPS_IN_EPOCH + 20, STEPS_IN_EPOCH + 3
     faults = [Fault("kill", step=crash), Fault("notice", rank=0, step=notice, after=0, seconds=600)]

@@ -20,7 +20,6 @@ def saved_states(search):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.late
 def test_a_search_outlives_its_nodes_and_its_driver(cluster):
     faults = [
         Fault("vanish", rank=0, point="preempted evaluation"),

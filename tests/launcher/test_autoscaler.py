@@ -66,7 +66,6 @@ def worker_raylets(head):
     return {node_id: pid for node_id, pid in raylets.items() if node_id != FAKE_HEAD_NODE_ID}
 
 
-@pytest.mark.late
 def test_a_run_starts_from_no_workers_and_a_lost_one_is_replaced():
     with Cluster(nodes=0, start_ray=False) as cluster:
         head, run, log = cluster.head, cluster.shared / "stripes", cluster.shared / "output"

@@ -27,7 +27,6 @@ def test_crashes_cost_no_step_and_each_report_is_heard_once(local_ray, faultless
 
 
 @pytest.mark.skipif(why_no_bucket() is not None, reason=why_no_bucket() or "")
-@pytest.mark.late
 def test_with_no_survivor_a_run_resumes_from_a_bucket_that_often_answers_503(local_ray, weights):
     faults = [Fault("outside", 0, 25), Fault("outside", 1, 25)]
     run = Run(local_ray, faults=faults, storage=Bucket.name)
@@ -69,7 +68,6 @@ def test_the_users_exception_fails_at_once_with_its_traceback_on_top(local_ray):
     assert run.status["checkpoint"]["step"] == 3, "the work before the bug is saved"
 
 
-@pytest.mark.late
 def test_failure_config_retries_the_users_exception(local_ray):
     run = Run(local_ray, "untracked", [Fault("bug", 0, 12, always=True)], failures={"max_failures": 1})
     outcome = run.finish()
@@ -78,14 +76,12 @@ def test_failure_config_retries_the_users_exception(local_ray):
     assert "max_failures is 1" in outcome["message"]
 
 
-@pytest.mark.late
 def test_three_attempts_without_progress_end_the_run(local_ray):
     run = Run(local_ray, faults=[Fault("kill", 0, point="setup", always=True)], workers=1)
     assert "3 attempts made no progress" in run.finish()["message"]
     assert [incident["action"] for incident in run.incidents] == ["restart", "restart", "gave_up"]
 
 
-@pytest.mark.late
 def test_an_untracked_function_resumes_past_a_truncated_checkpoint(local_ray):
     run = Run(local_ray, "untracked", [Fault("outside", 1, 25), Fault("kill", 1, 26)])
     run.wait(lambda: run.fired(0) and len(list(run.path.glob("raywatch/reported/epoch-*"))) == 2, "two checkpoints")
@@ -108,7 +104,6 @@ def test_an_untracked_function_resumes_past_a_truncated_checkpoint(local_ray):
     assert again.output.count("without having called get_checkpoint()") == 1
 
 
-@pytest.mark.late
 def test_a_port_clash_and_a_rendezvous_that_never_completes_are_retried(local_ray):
     faults = [Fault("take_port", 0, point="rendezvous"), Fault("deadlock", 1, point="rendezvous", after=0)]
     run = Run(local_ray, "untracked", faults, config={"epochs": 1})
@@ -119,7 +114,6 @@ def test_a_port_clash_and_a_rendezvous_that_never_completes_are_retried(local_ra
     assert "did not finish the rendezvous" in stuck["summary"]
 
 
-@pytest.mark.late
 def test_a_worker_that_freezes_before_its_first_sign_of_life_is_named(local_ray):
     run = Run(local_ray, "untracked", [Fault("freeze", 1, point="rendezvous")], config={"epochs": 1})
     run.value()

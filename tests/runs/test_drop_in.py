@@ -3,7 +3,6 @@
 import signal
 from pathlib import Path
 
-import pytest
 import torch
 
 from tests.runs.faults import Fault
@@ -31,7 +30,6 @@ def test_both_trainers_show_a_function_the_same_world(local_ray):
     assert not run.incidents
 
 
-@pytest.mark.late
 def test_a_worker_with_two_gpus_restarts_and_then_leaves_its_cpus_to_a_validation(local_ray):
     scaling = {"use_gpu": True, "resources_per_worker": {"CPU": 6, "GPU": 2}}
     config = {"epochs": 1, "validate": True}
@@ -48,7 +46,6 @@ def test_a_healthy_run_says_nothing_and_hands_over_its_model(faultless):
     assert "0.weight" in torch.load(Path(outcome["checkpoint"], "model.pt"), weights_only=True)
 
 
-@pytest.mark.late
 def test_a_run_outlives_its_drivers_and_leaves_nothing_behind(local_ray, weights):
     first = Run(local_ray, faults=[Fault("start_child", step=1)], linger=True)
     first.wait_for_step(3)

@@ -47,7 +47,6 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
     assert_nothing_left(local_ray)
 
 
-@pytest.mark.late
 def test_an_idle_wait_that_comes_back_costs_one_restart_only(local_ray):
     run = Run(
         local_ray,
@@ -59,7 +58,6 @@ def test_an_idle_wait_that_comes_back_costs_one_restart_only(local_ray):
     assert [incident["cause"] for incident in run.incidents] == ["hang"]
 
 
-@pytest.mark.late
 def test_a_stuck_loader_worker_is_shown_by_its_own_stack(local_ray):
     run = Run(local_ray, faults=[Fault("deadlock", 1, 30, point="sample")], config={"loader_workers": 1, "epochs": 1})
     run.value()
@@ -77,7 +75,6 @@ def test_a_stuck_loader_worker_is_shown_by_its_own_stack(local_ray):
         ("collectives", None, ["broadcast", "all_reduce", "same collectives"]),
     ],
 )
-@pytest.mark.late
 def test_ranks_that_disagree_end_the_run_with_advice(local_ray, mistake, rank, words):
     run = Run(local_ray, "misaligned", config={"mistake": mistake}, watch={"hang_timeout_s": 4})
     message = run.finish()["message"]
@@ -87,14 +84,12 @@ def test_ranks_that_disagree_end_the_run_with_advice(local_ray, mistake, rank, w
     assert rank is None or incident["ranks"] == [rank]
 
 
-@pytest.mark.late
 def test_ray_data_without_a_cpu_ends_the_run_with_advice(local_ray):
     run = Run(local_ray, "starved", rows=10, workers=1, scaling={"resources_per_worker": {"CPU": 6}})
     assert "Ray Data has no CPU" in run.finish()["message"]
     assert [incident["cause"] for incident in run.incidents] == ["environment"]
 
 
-@pytest.mark.late
 def test_an_untracked_hang_is_held_for_a_look_and_then_restarted(local_ray):
     watch = {"on_hang": "hold", "hang_timeout_s": 4, "hold_timeout_s": 15, "alert_after_s": 10}
     run = Run(local_ray, "untracked", [Fault("deadlock", 1, 5)], watch=watch, config={"epochs": 1}, linger=True)

@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import pytest
-
 from tests.runs.faults import Fault
 from tests.runs.harness import Run
 from tests.runs.jobs import SAMPLES
@@ -27,7 +25,6 @@ def test_a_notice_moves_a_tracked_run_and_so_does_one_for_every_node(cluster, we
     assert [incident["action"] for incident in run.incidents] == ["move", "move"]
 
 
-@pytest.mark.late
 def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves(cluster):
     config = {"heed_notices": True, "epochs": 40, "linger_s": 0.2, "step_s": 0}
     run = Run(cluster, "untracked", config=config, linger=True, watch={"spares": 1})
@@ -41,7 +38,6 @@ def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves
     assert [(incident["cause"], incident["action"]) for incident in run.incidents] == [("preemption", "move")]
 
 
-@pytest.mark.late
 def test_an_elastic_run_shrinks_and_grows_with_no_sample_skipped_or_repeated(cluster):
     config = {"log_samples": True, "accumulate": 1, "epochs": 20, "linger_s": 0.5, "step_s": 0}
     run = Run(cluster, faults=[Fault("vanish", 1, 5)], workers=(1, 3), config=config, linger=True)

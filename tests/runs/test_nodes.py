@@ -23,7 +23,6 @@ def test_losing_rank_0_and_then_the_donor_during_the_restart_costs_no_step(clust
     assert_nothing_left(cluster)
 
 
-@pytest.mark.late
 def test_a_node_may_vanish_at_any_point_of_a_start(cluster, weights):
     """Each loss leaves too few nodes, so the run also waits for machines each time."""
     cluster.nodes[0].vanish()  # Before placement, and Ray still counts it.
@@ -49,7 +48,6 @@ def test_a_node_may_vanish_at_any_point_of_a_start(cluster, weights):
     assert_nothing_left(cluster)
 
 
-@pytest.mark.late
 def test_with_no_survivor_the_run_goes_on_from_its_checkpoint(cluster, weights):
     run = Run(cluster, faults=[Fault("outside", 0, 25), Fault("outside", 1, 25)])
     run.wait(lambda: run.fired(0) and run.fired(1) and (run.status["checkpoint"] or {}).get("step") == 20, "step 25")
@@ -62,7 +60,6 @@ def test_with_no_survivor_the_run_goes_on_from_its_checkpoint(cluster, weights):
     assert "no healthy worker was left" in run.incidents[0]["note"]
 
 
-@pytest.mark.late
 def test_a_cut_between_two_workers_is_named_and_avoided(cluster, weights):
     run = Run(cluster, faults=[Fault("outside", 0, 15)])
     run.wait(lambda: run.fired(0) and len(run.status["ranks"]) == 2, "step 15")
@@ -73,7 +70,6 @@ def test_a_cut_between_two_workers_is_named_and_avoided(cluster, weights):
     assert "cannot reach each other" in run.incidents[0]["summary"]
 
 
-@pytest.mark.late
 def test_two_runs_that_compete_for_too_few_nodes_both_finish(cluster):
     runs = [Run(cluster, "untracked", [Fault("vanish", 1, 5)], config={"epochs": 1})]
     runs[0].wait(lambda: runs[0].status.get("attempts"), "its start")
@@ -82,7 +78,6 @@ def test_two_runs_that_compete_for_too_few_nodes_both_finish(cluster):
     assert_nothing_left(cluster)
 
 
-@pytest.mark.late
 def test_storage_that_a_node_cannot_reach_is_refused_before_the_first_step(cluster):
     run = Run(cluster, storage="/dev/shm/not-shared")
     outcome = run.finish()
@@ -92,7 +87,6 @@ def test_storage_that_a_node_cannot_reach_is_refused_before_the_first_step(clust
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.late
 def test_seats_honour_the_scaling_config_and_a_faulty_gpu_is_retired(cluster):
     nvml = [StandInNvml(cluster.shared / f"nvml-{index}", gpus=1) for index in range(3)]
     wanted = {"cpus": 0, "gpus": 1, "resources": {"fast": 1, "accelerator_type:T4": 1}, "labels": {"pool": "spot"}}
