@@ -1,5 +1,6 @@
 """The settings of a watched run."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,9 @@ class WatchConfig:
     post_mortem: bool = False
     """Pause a rank that raises, so that `raywatch debug` can inspect the exception."""
 
+    on_non_finite: Literal["rollback", "stop", "warn"] = "rollback"
+    """What NaN or infinite weights lead to: going back once and stopping if they return, stopping, or a warning."""
+
     def __post_init__(self) -> None:
         if isinstance(self.spares, bool) or not isinstance(self.spares, int) or self.spares < 0:
             raise ValueError(f"WatchConfig.spares must be a whole number, 0 or more, not {self.spares!r}")
@@ -56,10 +60,26 @@ class WatchConfig:
             raise ValueError("WatchConfig.heartbeat_timeout_s must be at least 1: heartbeats are half a second apart")
         if self.on_hang not in ("restart", "hold", "warn"):
             raise ValueError(f'WatchConfig.on_hang must be "restart", "hold" or "warn", not {self.on_hang!r}')
-        if self.on_incident is not None and not callable(self.on_incident):
+        if self.on_non_finite not in ("rollback", "stop", "warn"):
+            raise ValueError(
+                f'WatchConfig.on_non_finite must be "rollback", "stop" or "warn", not {self.on_non_finite!r}'
+            )
+        if not isinstance(self.post_mortem, bool):
+            raise ValueError(f"WatchConfig.post_mortem must be True or False, not {self.post_mortem!r}")
+        if self.on_incident is not None and not _takes_one_argument(self.on_incident):
             raise ValueError(f"WatchConfig.on_incident must be a function of one argument, not {self.on_incident!r}")
 
 
 def _check_seconds(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or value <= 0:
         raise ValueError(f"WatchConfig.{name} must be a number of seconds above 0, not {value!r}")
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions publish no signature
+        pass
+    return True

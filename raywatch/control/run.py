@@ -78,7 +78,13 @@ class WatchedRun:
         pause_limit_s = 0.8 * context.backend_config.timeout_s
         marker = self._leave_marker()
         settings = Settings(
-            context.run_id, resources.get("CPU", 0), self.storage, marker, pause_limit_s, config.post_mortem
+            context.run_id,
+            resources.get("CPU", 0),
+            self.storage,
+            marker,
+            pause_limit_s,
+            config.post_mortem,
+            config.on_non_finite,
         )
         runtime_env = dict(context.run_config.worker_runtime_env)
         runtime_env["env_vars"] = {**self._nccl_settings, **runtime_env.get("env_vars", {})}

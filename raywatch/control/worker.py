@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from ray.train.v2._internal.execution.context import get_train_context
@@ -40,6 +41,7 @@ class Settings:
     marker: str | None
     pause_limit_s: float
     post_mortem: bool
+    on_non_finite: str
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class WatchedWorker(RayTrainWorker):
         self._settings = settings
         self._progress = progress.Progress()
         self._storage_problem: str | None = None
+        self._folder: Path | None = None
         self._calls: WatchedCalls | None = None
         self._failure: ShippedError | None = None
         self._had_finished = False
@@ -99,7 +102,7 @@ class WatchedWorker(RayTrainWorker):
         settings = self._settings
         warmup.set_thread_count(settings.cpus)
         try:
-            folder = node_folder(settings.run_id)
+            self._folder = folder = node_folder(settings.run_id)
             self._progress = progress.publish(folder, os.getpid())
             stacks.allow(folder)
             nccl.prepare(folder)
@@ -130,10 +133,19 @@ class WatchedWorker(RayTrainWorker):
         set_train_fn_utils(self._calls)
         context.get_context_callbacks().append(self._calls)
         tracked = _TrackedProgress(self._progress, self._storage_problem)
-        holder = rank in cue.holders
-        state.attach(
-            Link(rank, context.get_world_size(), holder, self._settings.storage, cue.resume, tracked, self._tell)
+        settings = self._settings
+        link = Link(
+            rank,
+            context.get_world_size(),
+            rank in cue.holders,
+            settings.storage,
+            cue.resume,
+            tracked,
+            self._tell,
+            self._folder,
+            settings.on_non_finite,
         )
+        state.attach(link)
         warmup.count_optimizer_steps(self._progress)
         self._debugger.install()
         function = cue.function.unpack()

@@ -65,6 +65,10 @@ ADVICE: dict[Cause, str] = {
         "The training code raised an error, and will again on a retry. "
         "Fix it where the traceback points; for a CUDA error, CUDA_LAUNCH_BLOCKING=1 shows the true line."
     ),
+    Cause.NON_FINITE: (
+        "The weights turned NaN or infinite. Lower the learning rate, clip the gradients, use bfloat16 or a GradScaler "
+        "instead of bare float16, and look for a bad sample near that step."
+    ),
     Cause.UNKNOWN: (
         "The run failed, but nothing here says why. "
         "Run `raywatch explain` on every rank's log, the launcher's log and `dmesg` together."

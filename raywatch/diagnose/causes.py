@@ -21,6 +21,7 @@ class Cause(str, Enum):
     STORAGE = "storage"
     ENVIRONMENT = "environment"
     USER_ERROR = "user_error"
+    NON_FINITE = "non_finite"
     UNKNOWN = "unknown"
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ from raywatch.diagnose.verdict import Verdict
 from raywatch.recover.process import Process
 from raywatch.recover.seats import Seat
 from raywatch.recover.timing import Clock
+from raywatch.state.link import ReadLeft
 
 _SENTINEL_FIRST_S = 1.0
 """The sentinel knows more about a death than Ray does, so it gets this long to speak."""
@@ -104,7 +105,12 @@ class Attempt:
         self.reports, self.reported_at = self.reports + 1, self.reported_at or time.time()
 
     def ask(self, rank: int, request: Any) -> "Future[Any]":
-        return self.workers[rank].actor.ask.remote(request).future()
+        worker = self.workers[rank]
+        if not isinstance(request, ReadLeft):
+            return worker.actor.ask.remote(request).future()
+        if worker.node.gone or worker.node.doubted or worker.node.sentinel is None:
+            raise ConnectionError(f"the node of rank {rank} does not answer")
+        return worker.node.sentinel.read_left.remote(worker.pid, request.key).future()
 
     @property
     def holders(self) -> tuple[int, ...]:

@@ -103,7 +103,7 @@ class Incidents:
             note += f"; the global batch size stays {global_batch_size:,}"
         else:
             note += f", and the global batch size from {before[1]:,} to {global_batch_size:,}"
-        self.amend(action="resize", note=note)
+        self.amend(action="resize", note="\n".join(filter(None, [note, self.open[-1].note])))
 
     def close(self, at: float | None, resumed_step: int) -> None:
         """Training goes on. `at` is the Unix time of its first step."""

@@ -4,7 +4,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,31 +12,26 @@ from raywatch.state import settings
 from raywatch.state.archive import Archive, room_for_state
 from raywatch.state.link import Ask, Storage
 from raywatch.state.marks import stride_for
-from raywatch.state.messages import GiveOwn, Hello, Received, Resume, Save, Saving, Say, Written
-from raywatch.state.rescue import Deadlines, Haul, Rescue, Rescuer, answers, ask_safely
+from raywatch.state.messages import Hello, Received, Resume, Save, Saving, Say, Written
+from raywatch.state.ranks import RankStates
+from raywatch.state.rescue import Deadlines, Haul, Rescue, Rescuer, ask_safely
 from raywatch.state.snapshot import Key, Own, Position, Snapshot
 from raywatch.state.store import Manifest
 
 __all__ = ["Keeper", "Rescue"]
 
-OWN_STATE_TIMEOUT_S = 20.0
 FLUSH_TIMEOUT_S = 600.0
 
 
 @dataclass
 class _Attempt:
     ask: Ask
-    world_size: int
+    ranks: RankStates
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:6])
     start: Position | None = None
     over: bool = False
-    asked: dict[Key, dict[int, "Future[Any]"]] = field(default_factory=dict)
-    """The ranks' own states, for the checkpoints that rank 0 is writing."""
     committing: str = ""
     committed: str = ""
-
-    def ask_for_own(self, key: Key) -> dict[int, "Future[Any]"]:
-        return {rank: ask_safely(self.ask, rank, GiveOwn(key)) for rank in range(self.world_size)}
 
 
 class Keeper:
@@ -58,8 +52,6 @@ class Keeper:
         self._lock = threading.RLock()
         self._attempt: _Attempt | None = None
         self._held: tuple[Snapshot, Rescue] | None = None
-        self._known: dict[int, Own] = {}
-        """Each rank's seeds and last saved loader state, for when that rank is dead."""
         self._notes: set[str] = set()
         self._on_track: list[str] = []
         self._save_due = float("inf")
@@ -78,20 +70,20 @@ class Keeper:
 
     def begin_attempt(self, ask: Ask, world_size: int, holders: tuple[int, ...], progressed: bool) -> Resume:
         """Blocks. Raises OSError if storage cannot be read, and ValueError for a checkpoint of a later format."""
-        attempt, previous = _Attempt(ask, world_size), self._attempt
+        previous = self._attempt
         if previous is None:
             self._result = self._archive.read_result()
         else:
             previous.over = True
         suspect = previous.start.key if previous and previous.start and not progressed else None
         manifest, snapshot = self._choose_start(suspect)
+        attempt = _Attempt(ask, RankStates(ask, world_size, snapshot, self._emit))
         attempt.start = manifest.position if manifest else snapshot.position if snapshot else None
         if previous is None and manifest is not None:
             resuming = None if manifest.position.final else f"resuming from step {manifest.position.step:,}"
             self._on_track = [note for note in (resuming, settings.changes(manifest.config, self._config)) if note]
         with self._lock:
             self._attempt = attempt
-            self._known = {rank: own._replace(state=None) for rank, own in snapshot.ranks.items()} if snapshot else {}
             self._save_due = min(self._save_due, time.monotonic() + self._every_s)
             self.tracked = self.tracked or attempt.start is not None
         return Resume(attempt.name, snapshot, manifest.name if manifest and snapshot is None else None)
@@ -123,26 +115,22 @@ class Keeper:
             self.tracked = True
             while self._on_track:  # said only now, since a function that no longer tracks resumes nothing
                 self._note(self._on_track.pop(0))
+            if not attempt.over:
+                attempt.ranks.receive(rank, message)
             match message:
-                case Hello(seeds, global_batch_size):
-                    self._known[rank] = self._known.get(rank, Own(None, {}, None))._replace(seeds=seeds)
+                case Hello(_, global_batch_size):
                     self.global_batch_size = global_batch_size or self.global_batch_size
                 case Say(text, None):
                     self._note(text)
                 case Say(text, key):
                     self._emit("warning", key=key, message=text)
-                case Saving(key, writing) if not attempt.over:
+                case Saving() if not attempt.over:
                     self._save_due = time.monotonic() + self._every_s
-                    attempt.asked = {each: asked for each, asked in attempt.asked.items() if each >= (writing or key)}
-                    for stale in sorted(attempt.asked)[1:-1]:
-                        del attempt.asked[stale]
-                    attempt.asked[key] = attempt.ask_for_own(key)
                 case Written(name) if name == attempt.committed:
                     ask_safely(attempt.ask, rank, Received(name))
                 case Written(name) if name != attempt.committing and f"-{attempt.name}-" in name and not attempt.over:
                     attempt.committing = name
-                    asked = attempt.asked.get(message.position.key) or attempt.ask_for_own(message.position.key)
-                    self._archive.later(partial(self._commit_for_worker, attempt, message, dict(asked)))
+                    self._archive.later(partial(self._commit_for_worker, attempt, message))
 
     def tick(self, step: int, step_s: float | None) -> None:
         with self._lock:
@@ -176,25 +164,24 @@ class Keeper:
             with self._lock:
                 attempt.over = True
             if haul is not None:
-                rescue = Rescue(haul.state.position.step, "rescue" if haul.live else "kept_copy", why)
-                if self._secure(attempt, haul, rescue):
-                    return rescue
+                if (own := attempt.ranks.for_rescue(haul)) is not None:
+                    rescue = Rescue(haul.state.position.step, "rescue" if haul.live else "kept_copy", why, own[1])
+                    if self._secure(haul, own[0], rescue):
+                        return rescue
                 why = "the rescued state could not be written"
         held = self._held
         if held is None:
             archive.flush(self._deadlines.first_answer_s)  # a checkpoint may lack only its manifest
         if held is not None and held[0].position.key == self._floor():
-            return replace(held[1], why=why or held[1].why)
+            return replace(held[1], why=why or held[1].why, note="")
         self._held = None
         if archive.newest is not None:
             return Rescue(archive.newest.position.step, "checkpoint", why)
         return Rescue(None, "nothing", why)
 
-    def _secure(self, attempt: _Attempt, haul: Haul, rescue: Rescue) -> bool:
+    def _secure(self, haul: Haul, owns: dict[int, Own], rescue: Rescue) -> bool:
         """Holds the rescued state, or commits it if the donor has written it. Returns whether it is safe."""
         archive, position = self._archive, haul.state.position
-        earlier = {rank: answer.own for rank, answer in answers(attempt.asked.get(position.key, {})).items()}
-        owns = self._complete(position, earlier, haul.ranks)
         if isinstance(haul.state, Snapshot):
             snapshot = replace(haul.state, ranks=owns)
             self._held = snapshot, rescue
@@ -244,35 +231,12 @@ class Keeper:
         held, newest = self._held, self._archive.newest
         return max((each.position.key for each in (held and held[0], newest) if each), default=Position().key)
 
-    def _complete(self, position: Position, *sources: dict[int, Own]) -> dict[int, Own]:
-        """Every rank's own state, with what is known from earlier where a rank has not answered."""
-        with self._lock:
-            ranks = dict(self._known)
-            for source in sources:
-                for rank, own in source.items():
-                    known = ranks.get(rank, own)
-                    ranks[rank] = Own(own.state or known.state, own.seeds, own.loader or known.loader)
-            # A loader's state fits only the number of workers that it was saved with.
-            attempt = self._attempt
-            if attempt and attempt.start and attempt.start.world_size != position.world_size:
-                fresh = {rank for source in sources for rank, own in source.items() if own.loader}
-                ranks = {rank: own if rank in fresh else own._replace(loader=None) for rank, own in ranks.items()}
-            self._known = {rank: own._replace(state=None) for rank, own in ranks.items()}
-            return ranks
-
-    def _commit_for_worker(self, attempt: _Attempt, written: Written, asked: dict[int, "Future[Any]"]) -> None:
-        deadline = time.monotonic() + OWN_STATE_TIMEOUT_S
+    def _commit_for_worker(self, attempt: _Attempt, written: Written) -> None:
         try:
-            while not attempt.over and time.monotonic() < deadline:
-                pending = wait(asked.values(), 0.05).not_done
-                behind = [rank for rank, answer in answers(asked).items() if answer.behind]
-                if not pending and not behind:
-                    break
-                for rank in behind:
-                    asked[rank] = ask_safely(attempt.ask, rank, GiveOwn(written.position.key))
-                time.sleep(0.02)
-            owns = {rank: answer.own for rank, answer in answers(asked).items()}
-            self._commit(written, self._complete(written.position, owns))
+            if (owns := attempt.ranks.for_checkpoint(written.position, lambda: attempt.over)) is None:
+                self._archive.store.delete(written.name)
+            else:
+                self._commit(written, owns)
         finally:
             attempt.committed = written.name
             ask_safely(attempt.ask, 0, Received(written.name))

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from pyarrow.fs import FileSystem
 
 from raywatch.diagnose.phases import Phase
+from raywatch.state.snapshot import Key
 
 
 class Progress(Protocol):
@@ -46,6 +48,16 @@ class Link:
     progress: Progress
     send: Callable[[Any], None]
     """Passes a message to `Keeper.receive`. It never blocks or raises, and a message can be lost."""
+    folder: Path | None = None
+    """Where this rank can leave files that outlive it, for the node's sentinel."""
+    on_non_finite: str = "rollback"
+
+
+@dataclass(frozen=True)
+class ReadLeft:
+    """The one request that goes to a rank's sentinel: what the rank left of its own state at `key`, or before."""
+
+    key: Key
 
 
 Ask = Callable[[int, Any], "Future[Any]"]

@@ -20,6 +20,8 @@ class Rescue:
     source: Source
     why: str
     """A clause that says why steps are redone. Empty if the live state was rescued."""
+    note: str = ""
+    """What else the incident should say."""
 
 
 @dataclass(frozen=True)

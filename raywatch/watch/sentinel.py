@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -16,6 +17,7 @@ from raywatch import _ray
 from raywatch.cloud.presence import missing_watcher
 from raywatch.diagnose.evidence import Stack
 from raywatch.diagnose.phases import Phase
+from raywatch.state.snapshot import Key
 from raywatch.watch.gpu import Gpus
 from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, node_folder
 from raywatch.watch.knock import Knock, await_answers
@@ -103,6 +105,10 @@ class Sentinel:
         if pid not in self._wards:
             return ()
         return await asyncio.to_thread(read_stacks, pid, self._wards[pid].tree.children(), self._folder)
+
+    async def read_left(self, pid: int, key: Key) -> Any:
+        """What a worker left of its own state."""
+        return None
 
     async def reaches(self, peers: Sequence[tuple[str, int]]) -> list[bool]:
         with contextlib.ExitStack() as stack:

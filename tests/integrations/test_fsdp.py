@@ -1,4 +1,3 @@
-
 from tests.integrations.harness import Script, files_in
 from tests.runs.faults import Fault
 
