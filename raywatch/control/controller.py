@@ -175,10 +175,7 @@ class WatchedController(Commands, TrainController):
 
     async def _start_group(self, group: SeatedGroup) -> None:
         run, attempt = self._run, group.attempt
-        progressed = not run.supervisor.lessons.doubt_the_state()
-        resuming = spawn(
-            in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders, progressed)
-        )
+        resuming = spawn(in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders))
         unreadable, self._unreadable = self._unreadable, False
         checkpoint_step = await in_thread(self._checkpoints.pass_over_damaged, self._checkpoint_manager, unreadable)
         run.supervisor.saves.available = self._checkpoint_manager.latest_checkpoint_result is not None

@@ -15,7 +15,7 @@ import psutil
 from raywatch import files
 from raywatch.state.link import Storage
 from raywatch.state.messages import Written
-from raywatch.state.snapshot import Key, Own, Snapshot
+from raywatch.state.snapshot import Own, Snapshot
 from raywatch.state.store import Damaged, Manifest, Store
 
 logger = logging.getLogger(__name__)
@@ -97,13 +97,13 @@ class Archive:
         except OSError:
             logger.debug("Could not delete old checkpoints", exc_info=True)
 
-    def choose(self, room: int, before: Key | None = None) -> tuple[Manifest, Snapshot | None] | None:
+    def choose(self, room: int) -> tuple[Manifest, Snapshot | None] | None:
         """The newest checkpoint that passes its manifest, loaded if it fits in `room`."""
         manifests = self.store.manifests(self._damaged)
         self._serial = max([self._serial, *(manifest.serial for manifest in manifests)])
         # A last checkpoint that no result names is from a run that ended before all its ranks had returned.
         for manifest in sorted(manifests, key=lambda each: each.position.final and each.name != self._finished_with):
-            if manifest.name in self.unfit or (before is not None and manifest.position.key >= before):
+            if manifest.name in self.unfit:
                 continue
             try:
                 if manifest.size <= room:
@@ -113,9 +113,6 @@ class Archive:
             except Damaged as damage:
                 self._damaged(manifest.name, str(damage))
         return None
-
-    def abandon_after(self, kept: Manifest) -> None:
-        self.unfit |= {each.name for each in self.store.manifests(self._damaged) if each.serial > kept.serial}
 
     def _damaged(self, name: str, damage: str) -> None:
         if name not in self.unfit:

@@ -68,15 +68,14 @@ class Keeper:
     def last_write_s(self) -> float | None:
         return self._archive.last_write_s
 
-    def begin_attempt(self, ask: Ask, world_size: int, holders: tuple[int, ...], progressed: bool) -> Resume:
+    def begin_attempt(self, ask: Ask, world_size: int, holders: tuple[int, ...]) -> Resume:
         """Blocks. Raises OSError if storage cannot be read, and ValueError for a checkpoint of a later format."""
         previous = self._attempt
         if previous is None:
             self._result = self._archive.read_result()
         else:
             previous.over = True
-        suspect = previous.start.key if previous and previous.start and not progressed else None
-        manifest, snapshot = self._choose_start(suspect)
+        manifest, snapshot = self._choose_start()
         attempt = _Attempt(ask, RankStates(ask, world_size, snapshot, self._emit))
         attempt.start = manifest.position if manifest else snapshot.position if snapshot else None
         if previous is None and manifest is not None:
@@ -88,22 +87,17 @@ class Keeper:
             self.tracked = self.tracked or attempt.start is not None
         return Resume(attempt.name, snapshot, manifest.name if manifest and snapshot is None else None)
 
-    def _choose_start(self, suspect: Key | None) -> tuple[Manifest | None, Snapshot | None]:
-        """The held state or the newest checkpoint. If an attempt got nowhere from `suspect`, the checkpoint before."""
+    def _choose_start(self) -> tuple[Manifest | None, Snapshot | None]:
+        """The held state, or else the newest checkpoint that loads."""
         archive, held = self._archive, self._held
-        if held is None or suspect is not None:
+        if held is None:
             archive.flush(FLUSH_TIMEOUT_S)
         if archive.final is not None:  # rank 0 had finished, but another rank had not
             archive.unfit.add(archive.final.name)
             archive.final = None
-        if suspect is not None and (chosen := archive.choose(self._room(), before=suspect)):
-            archive.abandon_after(chosen[0])
-            self._held = None
-            self._note(f"no step finished after resuming, so going back to step {chosen[0].position.step:,}")
-        elif held is not None:
+        if held is not None:
             return None, held[0]
-        else:
-            chosen = archive.choose(self._room())
+        chosen = archive.choose(self._room())
         archive.newest = chosen[0] if chosen else None
         return chosen or (None, None)
 

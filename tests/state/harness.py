@@ -98,14 +98,14 @@ class Run:
     def saved_steps(self):
         return [event["step"] for event in self.events if event["kind"] == "checkpoint"]
 
-    def start(self, function, world_size, fault=None, progressed=True):
+    def start(self, function, world_size, fault=None):
         self.crew = crew = self._crew_type(world_size, fault, self.keeper.receive)
-        crew.start(function, self.storage, self.keeper.begin_attempt(crew.ask, world_size, (0, 1), progressed))
+        crew.start(function, self.storage, self.keeper.begin_attempt(crew.ask, world_size, (0, 1)))
         return crew
 
-    def fail(self, function, world_size, fault, progressed=True):
+    def fail(self, function, world_size, fault):
         """One attempt that ends in this fault. Returns the rescue."""
-        crew = self.start(function, world_size, fault, progressed)
+        crew = self.start(function, world_size, fault)
         try:
             wait_until(lambda: crew.fired or crew.ended())
             assert crew.fired, f"{fault} never fired: {crew.outcomes}"
@@ -122,9 +122,9 @@ class Run:
         self.rescues.append(rescue)
         return rescue
 
-    def finish(self, function, world_size, progressed=True):
+    def finish(self, function, world_size):
         """One attempt without a fault. Returns what each rank returned, or raises what one raised."""
-        crew = self.start(function, world_size, None, progressed)
+        crew = self.start(function, world_size)
         try:
             wait_until(crew.ended)
         finally:

@@ -36,8 +36,8 @@ def failed():
     return future
 
 
-def assert_ends_well(run, world_size=3, progressed=True):
-    assert run.finish(Loop(), world_size, progressed)[0]["shared"] == without_fault(Loop(), world_size)[0]["shared"]
+def assert_ends_well(run, world_size=3):
+    assert run.finish(Loop(), world_size)[0]["shared"] == without_fault(Loop(), world_size)[0]["shared"]
 
 
 @pytest.mark.parametrize("mishap", [Future, failed], ids=["goes silent", "dies"])
@@ -98,22 +98,14 @@ def test_the_controller_lets_go_once_the_state_is_written_and_training_has_moved
     assert run.keeper.start_step == 7
 
 
-def test_an_attempt_without_progress_falls_back_to_the_checkpoint_before(storage):
+def test_attempts_that_fail_before_a_step_cost_no_state(storage):
     run = Run(storage)
     for epoch in (0, 1):
         run.fail(Loop(), 3, Fault("kill", 2, "forward", epoch, 2))
-    run.fail(Loop(), 3, Fault("raise", 2, "forward", 1, 2))
-    assert_ends_well(run, progressed=False)
-    assert run.keeper.start_step in (2, 5)  # 5 if the end of the first epoch was written before the second fault
-    assert "going back" in run.said("note")[0]
-
-
-def test_the_only_state_there_is_is_never_given_up(storage):
-    run = Run(storage)
-    run.fail(Loop(), 3, Fault("kill", 2, "forward", 0, 2))
-    run.fail(Loop(), 3, Fault("raise", 2, "forward", 0, 2))
-    assert_ends_well(run, progressed=False)
-    assert run.keeper.start_step == 2
+    for _ in range(2):
+        assert run.fail(Loop(), 3, Fault("raise", 2, "forward", 1, 2)).step == 7
+    assert_ends_well(run)
+    assert (run.keeper.start_step, run.said("note")) == (7, [])
 
 
 def test_non_finite_weights_are_never_rescued(storage):
