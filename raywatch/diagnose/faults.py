@@ -72,6 +72,9 @@ def judge_exits(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     silence = any(rank.node.silent_s > limits.silence_s / 2 for rank in snapshot.ranks)
     if cause in _SYMPTOMS and silence and snapshot.stalled_s < 2 * limits.silence_s:
         return None  # NCCL aborts a survivor when its peer goes, so the silence may yet turn out to be the cause.
+    raised = {rank.failure.finding.cause for rank in snapshot.ranks if rank.failure}
+    if cause in _SYMPTOMS and Cause.NON_FINITE in raised:
+        return None
     ranks = [rank for rank, other, _, _ in deaths if other is cause]
     remedy = Remedy.RESTART if first.gpu_error else _REMEDIES.get(cause, Remedy.RESTART)
     return Verdict(cause, remedy, numbers(ranks), f"{name(ranks)} died {_when(snapshot)}: {how}", evidence)
@@ -109,7 +112,7 @@ def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     failures = [failure for _, failure in failed] + ([snapshot.start_failure] if snapshot.start_failure else [])
     if not failures:
         return None
-    first = min(failures, key=lambda failure: (failure.finding.cause in _SYMPTOMS, -failure.age_s))
+    first = min(failures, key=_precedence)
     cause = first.finding.cause or Cause.UNKNOWN
     waited_s = max(failure.age_s for failure in failures)
     all_heard = all(rank.node.silent_s < first.age_s for rank in snapshot.ranks)
@@ -130,6 +133,12 @@ def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
         return Verdict(cause, remedy, numbers(absent), summary, evidence, ADVICE[cause])
     sound = cause is not Cause.GPU_HARDWARE
     return Verdict(cause, remedy, numbers(ranks), summary, evidence, first.finding.advice, raised=sound)
+
+
+def _precedence(failure: Failure) -> tuple[bool, bool, float]:
+    """Causes come before symptoms, and then the oldest. Non-finite weights explain whatever else was raised."""
+    cause = failure.finding.cause
+    return cause is not Cause.NON_FINITE, cause in _SYMPTOMS, -failure.age_s
 
 
 def _alike(one: Failure, other: Failure) -> bool:

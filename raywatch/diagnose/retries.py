@@ -8,6 +8,7 @@ from raywatch.diagnose.words import counted
 
 FRUITLESS_ATTEMPTS = 3
 MACHINE_CAUSES = (Cause.PREEMPTION, Cause.NODE_LOST)
+_SAME_PLACE_STEPS, _SAME_PLACE_S = 64, 10.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ def decide_retry(
     """Count one more fault. Returns the new tally, and the reason to give up if there is one."""
     if progressed:
         tally = replace(tally, fruitless=0)
+    if verdict.remedy is Remedy.MOVE and not verdict.ranks:
+        return tally, None  # A growth, which only carries the cause of the loss before it.
+    if verdict.cause is Cause.NON_FINITE and verdict.remedy is Remedy.END:
+        return tally, 'WatchConfig.on_non_finite is "stop"'
     if verdict.cause is Cause.PREEMPTION:
         tally = replace(tally, preemptions=tally.preemptions + 1)
         return tally, _past(tally.preemptions, allowance.max_preemption_failures, "max_preemption_failures")
@@ -55,6 +60,15 @@ def decide_retry(
         return tally, None
     tally = replace(tally, fruitless=tally.fruitless + 1)
     return tally, f"{FRUITLESS_ATTEMPTS} attempts made no progress" if tally.fruitless >= FRUITLESS_ATTEMPTS else None
+
+
+def non_finite_came_back(first_step: int | None, step: int, step_s: float) -> str | None:
+    """The reason to give up, if weights that turned NaN or infinite at `first_step` did so again there."""
+    # Weights are checked only now and then, so the same fault may be found somewhat later.
+    margin = max(_SAME_PLACE_STEPS, _SAME_PLACE_S / step_s if step_s else 0)
+    if first_step is None or step > first_step + margin:
+        return None
+    return f"the run went back once, at step {first_step:,}, and the NaN or infinite weights came back"
 
 
 def _past(failures: int, limit: int, setting: str) -> str | None:

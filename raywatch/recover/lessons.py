@@ -2,7 +2,7 @@
 
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.retries import MACHINE_CAUSES, Allowance, Tally, decide_retry
+from raywatch.diagnose.retries import MACHINE_CAUSES, Allowance, Tally, decide_retry, non_finite_came_back
 from raywatch.diagnose.verdict import Verdict
 from raywatch.recover.attempt import Attempt
 
@@ -12,6 +12,7 @@ class Lessons:
         self._allowance, self._tally = allowance, Tally()
         self._best = [0, 0, 0]
         self._stepless = 0
+        self._non_finite_at: int | None = None
         self.longest_waits_s: dict[Phase, float] = {}
         self.hung_at_step: int | None = None
         self.failed_starts = 0
@@ -22,7 +23,7 @@ class Lessons:
     def restarted(self) -> bool:
         return self._tally != Tally()
 
-    def learn(self, attempt: Attempt, verdict: Verdict, safe_step: int, saves: int) -> str | None:
+    def learn(self, attempt: Attempt, verdict: Verdict, safe_step: int, saves: int, step_s: float) -> str | None:
         """Take in an attempt that has ended. Returns the reason to give up, if there is one."""
         started, under_way = attempt.launched_at is not None, attempt.under_way_at is not None
         if verdict.guess:
@@ -39,6 +40,9 @@ class Lessons:
         before, self._best = self._best, list(map(max, self._best, (attempt.step, safe_step, saves)))
         progressed = under_way and self._best != before
         self._tally, reason = decide_retry(verdict, started, progressed, self._tally, self._allowance)
+        if verdict.cause is Cause.NON_FINITE:
+            reason = non_finite_came_back(self._non_finite_at, attempt.step, step_s) or reason
+            self._non_finite_at = attempt.step
         return reason
 
     def doubt_the_state(self) -> bool:

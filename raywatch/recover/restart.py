@@ -49,7 +49,7 @@ class Restart:
         self.incidents.begin(verdict, attempt, action, referee.stacks(), noticed_at)
         if note:
             self.incidents.amend(note=note)
-        if reason := self.lessons.learn(attempt, verdict, safe_step, self.saves.count):
+        if reason := self.lessons.learn(attempt, verdict, safe_step, self.saves.count, step_s):
             self.incidents.give_up(reason)
         return verdict, reason
 
