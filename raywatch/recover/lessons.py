@@ -2,7 +2,7 @@
 
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.retries import MACHINE_CAUSES, Allowance, Tally, decide_retry, non_finite_came_back
+from raywatch.diagnose.retries import Allowance, Tally, decide_retry, non_finite_came_back
 from raywatch.diagnose.verdict import Verdict
 from raywatch.recover.attempt import Attempt
 
@@ -11,7 +11,6 @@ class Lessons:
     def __init__(self, allowance: Allowance) -> None:
         self._allowance, self._tally = allowance, Tally()
         self._best = [0, 0, 0]
-        self._stepless = 0
         self._non_finite_at: int | None = None
         self.longest_waits_s: dict[Phase, float] = {}
         self.hung_at_step: int | None = None
@@ -29,10 +28,6 @@ class Lessons:
         if verdict.guess:
             self.hung_at_step = attempt.step
         self.failed_starts = 0 if started else self.failed_starts + (verdict.cause is Cause.NETWORK)
-        if under_way:
-            self._stepless = 0
-        elif started and verdict.cause not in MACHINE_CAUSES:
-            self._stepless += 2 if verdict.raised and verdict.cause is Cause.STORAGE else 1
         if verdict.ranks:
             self.last_cause = verdict.cause
 
@@ -44,10 +39,3 @@ class Lessons:
             reason = non_finite_came_back(self._non_finite_at, attempt.step, step_s) or reason
             self._non_finite_at = attempt.step
         return reason
-
-    def doubt_the_state(self) -> bool:
-        """True, once, if attempts fail before their first step, so that the state they start from may be at fault."""
-        if self._stepless < 2:
-            return False
-        self._stepless = 0
-        return True
