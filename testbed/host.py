@@ -23,25 +23,7 @@ class Host(ABC):
         self.node_id = ""  # known once Ray runs here
         self.home = home
         self.started: list[subprocess.Popen[Any]] = []
-        home.mkdir(parents=True)
-        # With this file present, a Ray head does not probe the clouds' metadata addresses.
-        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.lower().endswith("_proxy") and not name.startswith(("RAY_AUTH_", "PYTEST_", "XDG_"))
-        }
-        self.env = {
-            **inherited,
-            "HOME": str(home),
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")])),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` would still report that reports are turned off
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            **env,
-        }
+        self.env = {**node_environment(home), **env}
 
     def __repr__(self) -> str:
         return f"<node {self.address}>"
@@ -108,6 +90,28 @@ class Host(ABC):
 class _Failed(subprocess.CalledProcessError):
     def __str__(self) -> str:
         return f"{super().__str__()}\n{self.stdout or ''}\n{self.stderr or ''}"
+
+
+def node_environment(home: Path) -> dict[str, str]:
+    """Makes the folder `home`, and returns the variables that every process of the testbed has."""
+    home.mkdir(parents=True)
+    # With this file present, a Ray head does not probe the clouds' metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.lower().endswith("_proxy") and not name.startswith(("RAY_AUTH_", "PYTEST_", "XDG_"))
+    }
+    return {
+        **inherited,
+        "HOME": str(home),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")])),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` would still report that reports are turned off
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
 
 
 def node_arguments(

@@ -59,22 +59,35 @@ class Namespaces:
         if done.returncode:
             raise RuntimeError(f"ip failed: {done.stderr}")
 
-    @contextlib.contextmanager
-    def adopting_children(self) -> Iterator[None]:
+    def adopting_children(self) -> contextlib.AbstractContextManager[None]:
         """Processes that this thread starts meanwhile are born in this PID namespace.
 
         `nsenter --pid` would fork instead, and signals sent to its `Popen` would then miss the real process.
         """
-        with open("/proc/self/ns/pid") as ours, open(f"/proc/{self.pid}/ns/pid_for_children") as theirs:
-            _setns(theirs.fileno())
-            try:
-                yield
-            finally:
-                _setns(ours.fileno())
+        return children_born_in(f"/proc/{self.pid}/ns/pid_for_children")
 
     def close(self) -> None:
         """In a PID namespace the shell is process 1, so the kernel kills all the others when it ends."""
         self._holder.communicate(b"\n", timeout=120)
+
+
+@contextlib.contextmanager
+def children_born_in(pid_namespace: str) -> Iterator[None]:
+    with open("/proc/self/ns/pid") as ours, open(pid_namespace) as theirs:
+        _setns(theirs.fileno())
+        parent = os.getpid()
+        try:
+            yield
+        finally:
+            if os.getpid() == parent:  # A fork also comes this way, and cannot leave.
+                _setns(ours.fileno())
+
+
+def enter(pid: int, kinds: Sequence[str]) -> None:
+    """Move this process into another's namespaces. "mnt" must come last, since it changes /proc."""
+    for kind in kinds:
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            _setns(namespace.fileno())
 
 
 def _setns(descriptor: int) -> None:

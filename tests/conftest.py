@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -5,11 +6,20 @@ from pathlib import Path
 import pytest
 
 from testbed import Cluster, LocalRay, why_no_namespaces
+from testbed.fork_server import fork_server
 
 
 def pytest_configure():
     quick_start = str(Path(__file__).parent / "quick_start")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [quick_start, os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(request):
+    """Comes before any cluster."""
+    wanted = any(item.get_closest_marker("ray") for item in request.session.items) and not why_no_namespaces()
+    with fork_server() if wanted else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")
