@@ -8,7 +8,9 @@ from typing import Any, Protocol
 
 from pyarrow.fs import FileSystem
 
+from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
+from raywatch.state.scores import Score
 from raywatch.state.snapshot import Key
 
 
@@ -25,6 +27,17 @@ class Progress(Protocol):
         """Change phase, and return the one before."""
 
 
+class KnownFault(RuntimeError):
+    """Raised by raywatch itself, so its text need not be read for a cause. `lasting`: no retry can cure it."""
+
+    def __init__(self, message: str, cause: Cause, lasting: bool = True) -> None:
+        super().__init__(message, cause, lasting)
+        self.message, self.cause, self.lasting = message, cause, lasting
+
+    def __str__(self) -> str:
+        return self.message
+
+
 @dataclass(frozen=True)
 class Storage:
     filesystem: FileSystem
@@ -32,6 +45,8 @@ class Storage:
     """The run's own folder. raywatch writes only below `<path>/raywatch/`."""
     keep: int
     checkpoint_every_s: float
+    score: Score | None = None
+    """With it, the `keep` best checkpoints are kept, and the newest."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Tracked state at one moment, in the form in which it travels between processes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Position(NamedTuple):
     dataset_size: int | None = None
     """Set, like `shuffle_seed`, only where the ranks share one order of the samples."""
     world_size: int = 1
+    repeat: int = 0
+    """How many outermost loops of the same kind came before this one. They made no update."""
 
     @property
     def key(self) -> Key:
@@ -34,8 +37,8 @@ class Position(NamedTuple):
 
     def after_batch(self, step: int, samples: int) -> "Position":
         """As `_replace` would, which is too slow for every step."""
-        _, epoch, inside, final, loop, planned, batch, before, seed, size, workers = self
-        return Position(step, epoch, inside, final, loop, planned, batch + 1, before + samples, seed, size, workers)
+        _, epoch, inside, final, loop, planned, batch, before, *rest = self
+        return Position(step, epoch, inside, final, loop, planned, batch + 1, before + samples, *rest)
 
 
 class LoaderState(NamedTuple):
@@ -46,6 +49,14 @@ class LoaderState(NamedTuple):
     pickled: bytes
 
 
+class Older(NamedTuple):
+    """Says that a rank's own state is from before the snapshot that it stands in."""
+
+    step: int
+    peer: bytes
+    """Another rank's own state at that moment. What was alike in the two has gone on as it has on the others."""
+
+
 class Own(NamedTuple):
     """What only one rank knows."""
 
@@ -53,6 +64,9 @@ class Own(NamedTuple):
     """Buffers, running sums and the like. Pickled, so that only workers need the user's classes. None if lost."""
     seeds: dict[str, int]
     loader: LoaderState | None
+    large: Mapping[str, bytes | None] = {}
+    """The large tensors that are not known to be alike on all ranks, by their labels. None if the values are lost."""
+    older: Older | None = None
 
 
 @dataclass(frozen=True)
@@ -65,3 +79,7 @@ class Snapshot:
     common: bytes
     """That rank's `Own.state`, which stands in for a rank whose own is lost."""
     ranks: dict[int, Own]
+    exact: bytes | None = None
+    """What `states` cannot say of the part that all ranks share: its objects, strides and shared memory."""
+    metrics: Mapping[str, Any] | None = None
+    """What was reported of these very weights."""

@@ -76,7 +76,9 @@ class Store:
         body = {
             "format": FORMAT,
             "serial": serial,
-            "position": written.position._asdict(),
+            "position": {
+                name: value for name, value in written.position._asdict().items() if value or name != "repeat"
+            },
             "optimizers": written.optimizers,
             "config": config,
             "files": listed,

@@ -24,6 +24,8 @@ class Tether:
         self._own = Own(None, {}, None)
         self._said: set[str] = set()
         self._hello: Hello | None = None
+        self.has_stored_seeds = False
+        """The seeds are from a later point of the run than the seeding that the function is about to do again."""
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.world_size = link.world_size if link else torch.distributed.get_world_size() if distributed else 1
         self.start = Position(world_size=self.world_size)
@@ -41,7 +43,10 @@ class Tether:
             group.require_alike(self._snapshot)
             self._own = self._snapshot.ranks.get(link.rank, self._own)
             group.restore(self._snapshot, self._own.state)
+            first = self._snapshot.ranks.get(0, self._own).seeds
+            seeds.update({name: value for name, value in first.items() if name.startswith("all ranks")})
             seeds.update(self._own.seeds)
+            self.has_stored_seeds = bool(self._own.seeds)
             self.start = self._snapshot.position
         self._vault = Vault(link, group, seeds, self.start.step)
 

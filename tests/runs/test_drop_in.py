@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from testbed import fork_server
 from tests.runs.faults import Fault
 from tests.runs.harness import Run, assert_nothing_left
 
@@ -14,7 +15,8 @@ def test_both_trainers_show_a_function_the_same_world(local_ray):
         "rows": 100,
         "scaling": {"use_gpu": True, "resources_per_worker": {"CPU": 2, "GPU": 1}},
         "checkpoints": {"num_to_keep": 2, "checkpoint_score_attribute": "score"},
-        "worker_env": {"FROM_RUNTIME_ENV": "yes"},
+        # Not forked, since the number of threads is settled when torch is imported.
+        "worker_env": {"FROM_RUNTIME_ENV": "yes", fork_server.VARIABLE: ""},
     }
     seen = []
     for plain in (True, False):
