@@ -105,9 +105,9 @@ class WatchedWorker(RayTrainWorker):
             self._folder = folder = node_folder(settings.run_id)
             self._progress = progress.publish(folder, os.getpid())
             stacks.allow(folder)
-            nccl.prepare(folder)
         except OSError as error:
             logger.warning("raywatch: this worker's progress cannot be watched (%s); training goes on", error)
+        nccl.prepare(self._folder)
         warmup.import_torch()
         if settings.marker:
             self._storage_problem = check_reach(settings.storage.filesystem, settings.storage.path, settings.marker)
@@ -118,6 +118,7 @@ class WatchedWorker(RayTrainWorker):
     def execute(self, fn: Callable, *fn_args: Any, **fn_kwargs: Any) -> Any:
         if getattr(fn, "__name__", "") != RENDEZVOUS_FUNCTION:
             return super().execute(fn, *fn_args, **fn_kwargs)
+        nccl.choose_error_handling(str(fn_kwargs.get("backend", "nccl")))
         with self._progress.during(Phase.RENDEZVOUS):
             if fn_kwargs.get("world_rank"):
                 await_store(fn_kwargs.get("init_method", ""))

@@ -5,41 +5,83 @@ import os
 import pwd
 import re
 import socket
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-_COPIED = re.compile(r"(NCCL|TORCH_NCCL|TORCH_FR)_\w+|TORCH_DISTRIBUTED_DEBUG|TORCH_CPP_LOG_LEVEL")
+LEGACY, NCCL2 = "nccl-legacy", "nccl2"
+
+_USE_NCCL2 = "TORCH_DIST_USE_NCCL2"
+_COPIED = re.compile(rf"(NCCL|TORCH_NCCL2?|TORCH_FR)_\w+|TORCH_DISTRIBUTED_DEBUG|TORCH_CPP_LOG_LEVEL|{_USE_NCCL2}")
 # These name one machine's identity, devices, files or installation. A head without GPUs has the wrong ones.
 _OF_ONE_NODE = re.compile(
     r"NCCL_(HOSTID|COMM_ID|NET|IB_HCA|IB_GID_INDEX|VERSION|HOME|ROOT)"
     r"|\w+_(IFNAME|ADDR|PLUGIN|FILE|PATH|DIR)"
 )
+# What the login shell of Google's images sets beside NCCL_NET=gIB, whatever network the machine has.
+_OF_GIB = re.compile(
+    r"NCCL_(CROSS_NIC|NET_GDR_LEVEL|\w+_CHUNKSIZE|IB_(ADAPTIVE_ROUTING|QPS_PER_CONNECTION|TC|FIFO_TC)|SHIMNET_\w+)"
+)
+_SECRET = re.compile(r"PSK|KEY|TOKEN|SECRET")
 _SITE_CONF = "/etc/nccl.conf"
 _OWN_LOG = "raywatch-nccl-"
 
 
 def settings_to_copy(environ: Mapping[str, str]) -> dict[str, str]:
     """The driver's settings that mean the same on every node."""
+    gib = environ.get("NCCL_NET", "").lower() == "gib" or "/gib/" in environ.get("NCCL_TUNER_CONFIG_PATH", "")
     return {
         name: value
         for name, value in environ.items()
-        if (_COPIED.fullmatch(name) and not _OF_ONE_NODE.fullmatch(name))
+        if (_COPIED.fullmatch(name) and not _OF_ONE_NODE.fullmatch(name) and not (gib and _OF_GIB.fullmatch(name)))
         or (name == "NCCL_DEBUG_FILE" and "%h" in value and "%p" in value)
     }
 
 
-def prepare(folder: str | Path) -> None:
-    """Fill in what the user left unset. Call it in the worker, before the process group exists."""
+def prepare(folder: str | Path | None) -> None:
+    """Fill in what the user left unset. Call it in the worker, before torch is imported."""
     chosen = _settings()
+    # The older backend, where torch still has it, gives a survivor a minute and a flight recorder that sees the GPU.
+    os.environ.setdefault(_USE_NCCL2, "0")
     if "NCCL_DEBUG" not in chosen:
         os.environ["NCCL_DEBUG"] = "WARN"
-    if "NCCL_DEBUG_FILE" not in chosen:
+    if "NCCL_DEBUG_FILE" not in chosen and folder is not None:
         # NCCL flushes a file after each line, but not stdout, where a kill would lose its last words.
         os.environ["NCCL_DEBUG_FILE"] = os.path.join(os.path.abspath(folder), f"{_OWN_LOG}%p.log")
+
+
+def choose_error_handling(asked: str = "nccl") -> None:
+    """Let a survivor live until its rescue. Call it after torch is imported, before the group of `asked` is made."""
+    chosen = _settings()
     if not chosen.keys() & {"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}:
         # Ray would set 1, which aborts a collective so that it looks finished and the optimizer steps on half of it.
-        value = chosen.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", chosen.get("NCCL_ASYNC_ERROR_HANDLING", "3"))
+        # 3 leaves the collective alone, and ends the process: a minute later in the old backend, at once in nccl2.
+        safe = "0" if backend(asked) == NCCL2 else "3"
+        value = chosen.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", chosen.get("NCCL_ASYNC_ERROR_HANDLING", safe))
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = value
+
+
+def backend(asked: str = "nccl") -> str | None:
+    """Which of torch's two NCCL backends the name `asked` gives here. None if the imported torch has neither."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    old, new = getattr(c10d, "ProcessGroupNCCL", None), getattr(c10d, "ProcessGroupNCCL2", None)
+    if new is None:
+        return LEGACY if old else None
+    if old in (None, new) or NCCL2 in asked or "nccl-lazy" in asked:
+        return NCCL2
+    return LEGACY if LEGACY in asked or os.environ.get(_USE_NCCL2) == "0" else NCCL2
+
+
+def describe() -> dict[str, str]:
+    """The NCCL `backend` ("none" without one), its `version`, and each setting in force in this process."""
+    import torch.distributed
+
+    asked = str(torch.distributed.get_backend()) if torch.distributed.is_initialized() else "nccl"
+    found = {"backend": backend(asked) or "none"}
+    if found["backend"] != "none":
+        found["version"] = ".".join(map(str, torch.cuda.nccl.version()))
+    settings = sorted(item for item in _settings().items() if _COPIED.fullmatch(item[0]))
+    return found | {name: "(set)" if _SECRET.search(name) else value for name, value in settings}
 
 
 def log_path() -> str | None:

@@ -1,7 +1,10 @@
 import os
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from raywatch.watch import nccl
 
@@ -18,6 +21,7 @@ def conf(tmp_path, monkeypatch):
 def test_only_settings_that_suit_every_node_are_copied():
     copied = ["NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_IB_DISABLE", "NCCL_NET_GDR_LEVEL", "TORCH_FR_BUFFER_SIZE"]
     copied += ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_DISTRIBUTED_DEBUG"]
+    copied += ["TORCH_DIST_USE_NCCL2", "TORCH_NCCL2_RECONFIGURE_SHRINK_GROW"]
     kept = ["NCCL_HOSTID", "NCCL_COMM_ID", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_NET"]
     kept += ["NCCL_TOPO_FILE", "NCCL_GRAPH_FILE", "NCCL_CONF_FILE", "NCCL_NET_PLUGIN", "NCCL_TUNER_PLUGIN"]
     kept += ["NCCL_DEBUG_FILE", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES", "PATH"]
@@ -29,9 +33,54 @@ def test_a_debug_file_is_copied_only_if_no_two_ranks_would_share_it(pattern, cop
     assert bool(nccl.settings_to_copy({"NCCL_DEBUG_FILE": pattern})) == copied
 
 
+def test_the_settings_that_an_image_makes_for_gib_stay_on_the_head():
+    image = {"NCCL_CROSS_NIC": "0", "NCCL_NET_GDR_LEVEL": "PIX", "NCCL_P2P_NET_CHUNKSIZE": "131072", "NCCL_IB_TC": "52"}
+    own = {"NCCL_DEBUG": "INFO", "NCCL_P2P_DISABLE": "1"}
+    assert nccl.settings_to_copy({"NCCL_NET": "gIB", **image, **own}) == own
+    assert nccl.settings_to_copy(image | own) == image | own
+
+
+OLD, NEW = type("ProcessGroupNCCL", (), {}), type("ProcessGroupNCCL2", (), {})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "chosen", "asked", "backend", "handling"),
+    [
+        (OLD, None, {}, "nccl", "nccl-legacy", "3"),
+        (OLD, None, {"TORCH_DIST_USE_NCCL2": "1"}, "nccl", "nccl-legacy", "3"),
+        (OLD, NEW, {}, "nccl", "nccl-legacy", "3"),
+        (OLD, NEW, {"TORCH_DIST_USE_NCCL2": "1"}, "nccl", "nccl2", "0"),
+        (OLD, NEW, {}, "cpu:gloo,cuda:nccl2", "nccl2", "0"),
+        (NEW, NEW, {}, "nccl", "nccl2", "0"),
+        (NEW, NEW, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}, "nccl", "nccl2", "3"),
+    ],
+)
+def test_error_handling_suits_the_backend_that_torch_has(monkeypatch, old, new, chosen, asked, backend, handling):
+    c10d = SimpleNamespace(ProcessGroupNCCL=old, ProcessGroupNCCL2=new)
+    monkeypatch.setitem(sys.modules, "torch._C._distributed_c10d", c10d)
+    os.environ.update(chosen)
+    nccl.prepare(None)
+    nccl.choose_error_handling(asked)
+    assert (nccl.backend(asked), os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == (backend, handling)
+
+
+def test_the_description_names_the_backend_that_the_installed_torch_would_build(conf):
+    conf["site"].write_text("NCCL_IB_DISABLE=1\n")
+    os.environ.update(TORCH_NCCL_ENCRYPTION_PSK="hunter2", HOME="/home")
+    nccl.prepare(None)
+    described = nccl.describe()
+    assert (described["NCCL_IB_DISABLE"], described["TORCH_NCCL_ENCRYPTION_PSK"]) == ("1", "(set)")
+    assert "HOME" not in described
+    if torch.distributed.is_nccl_available():
+        has_legacy = getattr(torch.distributed.distributed_c10d, "_NCCL_LEGACY_AVAILABLE", True)
+        assert (described["backend"], described["version"][:2]) == ("nccl-legacy" if has_legacy else "nccl2", "2.")
+    else:
+        assert described["backend"] == "none"
+
+
 def test_defaults(tmp_path):
     nccl.prepare(tmp_path)
-    assert (os.environ["NCCL_DEBUG"], os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ("WARN", "3")
+    assert os.environ["NCCL_DEBUG"] == "WARN"
     assert nccl.log_path() == str(tmp_path / f"raywatch-nccl-{os.getpid()}.log")
     assert nccl.is_own_log(nccl.log_path())
 
@@ -70,7 +119,7 @@ def test_the_users_file_outranks_the_sites_and_a_comment_sets_nothing(tmp_path, 
 )
 def test_the_users_error_handling_stands(tmp_path, chosen, expected):
     os.environ.update(chosen)
-    nccl.prepare(tmp_path)
+    nccl.choose_error_handling()
     assert os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == expected
 
 
