@@ -1,6 +1,7 @@
 """Reads Ray's errors for the supervisor, and turns its verdicts into the errors that `TorchTrainer` would raise."""
 
 import time
+from dataclasses import replace
 
 from ray.exceptions import (
     ActorDiedError,
@@ -43,7 +44,7 @@ def _read(error: BaseException) -> Raised:
     if isinstance(error, WorkerHealthCheckTimeoutError):
         return describe(error, Cause.HANG)
     if isinstance(error, RayTaskError):
-        return Raised(clip(str(error), 30_000), describe(error.cause).headline)
+        return replace(describe(error.cause), text=clip(str(error), 30_000))
     return describe(error)
 
 

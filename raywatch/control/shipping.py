@@ -12,6 +12,7 @@ from ray import cloudpickle
 from raywatch.diagnose.causes import Cause
 from raywatch.record.events import clip
 from raywatch.recover.attempt import Raised
+from raywatch.state.link import KnownFault
 
 _TEXT_LIMIT, _LINE_LIMIT, _HEADLINE_LIMIT, _PICKLE_LIMIT = 30_000, 2_000, 300, 1_000_000
 
@@ -36,10 +37,6 @@ class ShippedFunction:
 
     def unpack(self) -> Callable[[], Any]:
         return pickle.loads(self._pickled, buffers=self._buffers)
-
-
-class StorageUnreachable(OSError):
-    """A node cannot use the run's storage. No retry can cure that."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +64,8 @@ def describe(error: BaseException, cause: Cause | None = None) -> Raised:
     text = "".join(clip(part, _LINE_LIMIT * 4) for part in report.format())
     words = "".join(clip(part, _LINE_LIMIT) for part in report.format_exception_only())
     headline = next((line for line in words.splitlines() if not line.startswith(" ")), words)
-    if isinstance(error, StorageUnreachable):
-        return Raised(text, str(error), Cause.STORAGE, lasting=True)
+    if isinstance(error, KnownFault):
+        return Raised(clip(text, _TEXT_LIMIT), clip(error.message, _TEXT_LIMIT), error.cause, error.lasting)
     return Raised(clip(text, _TEXT_LIMIT), clip(headline, _HEADLINE_LIMIT), cause)
 
 

@@ -16,12 +16,13 @@ from ray.train.v2._internal.execution.worker_group import RayTrainWorker, Worker
 from raywatch.control import warmup
 from raywatch.control.rendezvous import RENDEZVOUS_FUNCTION, await_store
 from raywatch.control.reporting import ReportTag, WatchedCalls
-from raywatch.control.shipping import ShippedError, ShippedFunction, StorageUnreachable
+from raywatch.control.shipping import ShippedError, ShippedFunction
+from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.evidence import Collective
 from raywatch.diagnose.phases import Phase
 from raywatch.recover.inspection import Inside
 from raywatch.recover.process import Hello
-from raywatch.state.link import Link, Storage
+from raywatch.state.link import KnownFault, Link, Storage
 from raywatch.state.reach import check_reach
 from raywatch.watch import nccl, progress, stacks
 from raywatch.watch.collectives import recent_collectives
@@ -80,7 +81,7 @@ class _TrackedProgress:
 
     def track(self, step: int, epoch: int) -> None:
         if self._storage_problem:
-            raise StorageUnreachable(self._storage_problem)
+            raise KnownFault(self._storage_problem, Cause.STORAGE)
         self._inner.track(step, epoch)
 
 
