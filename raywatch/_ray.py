@@ -1,6 +1,9 @@
 """The few private Ray calls that are needed outside `raywatch.control`."""
 
+from typing import Any
+
 import ray
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import ray_constants, services, state, worker
 from ray._private.accelerators import get_all_accelerator_resource_names
 from ray.core.generated import autoscaler_pb2
@@ -31,11 +34,36 @@ def draining_nodes() -> dict[str, float | None]:
 
 def cpu_is_awaited_in_vain() -> bool:
     """A task or an actor waits for a CPU, and no autoscaler is starting a machine."""
-    status = autoscaler_pb2.GetClusterStatusReply.FromString(worker.global_worker.gcs_client.get_cluster_status(5))
+    status = _cluster_status()
     awaited = (each.request.resources_bundle for each in status.cluster_resource_state.pending_resource_requests)
     scaling = status.autoscaling_state
     growing = scaling.pending_instance_requests or scaling.pending_instances or scaling.failed_instance_requests
     return any(bundle.get("CPU") for bundle in awaited) and not growing
+
+
+def autoscaler_activity() -> tuple[bool, str]:
+    """Whether an autoscaler is starting machines, and why its last try failed, if one has."""
+    scaling = _cluster_status().autoscaling_state
+    failures = sorted(scaling.failed_instance_requests, key=lambda failure: failure.failed_ts)
+    return bool(scaling.pending_instance_requests or scaling.pending_instances), failures[-1].reason if failures else ""
+
+
+def give_back_if_idle(node_id: str, message: str) -> bool:
+    """End an idle node that an autoscaler started, which then deletes the machine. False while the node is busy."""
+    for node in _cluster_status().cluster_resource_state.node_states:
+        if node.node_id.hex() == node_id and node.instance_id and HEAD_NODE_RESOURCE_NAME not in node.total_resources:
+            reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_IDLE_TERMINATION
+            return worker.global_worker.gcs_client.drain_node(node_id, reason, message, 0)[0]
+    return True
+
+
+def _cluster_status() -> Any:
+    return autoscaler_pb2.GetClusterStatusReply.FromString(worker.global_worker.gcs_client.get_cluster_status(5))
+
+
+def head_address() -> str:
+    """HOST:PORT of the cluster that this machine is in, or that RAY_ADDRESS names. Raises ConnectionError."""
+    return services.canonicalize_bootstrap_address_or_die(services.get_ray_address_from_environment("auto", None))
 
 
 def accelerator_names() -> set[str]:

@@ -15,7 +15,7 @@ from raywatch import _ray
 from raywatch.diagnose.deadlines import SLOW_S
 from raywatch.diagnose.faults import is_lost
 from raywatch.diagnose.snapshot import NodeView
-from raywatch.recover.timing import Clock, reply, reply_within, spawn
+from raywatch.recover.timing import Clock, in_thread, reply, reply_within, spawn
 from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Watched
 from raywatch.watch.knock import Knock, await_answers
 from raywatch.watch.sentinel import Sentinel
@@ -42,6 +42,7 @@ class Node:
         """The Unix time at which its preemption notice runs out."""
         self.drill_until = 0.0
         self.retired = False
+        self.giving_back: asyncio.Task | None = None
         self.cut_off_from: Node | None = None
         self.doubted = False
         """The last knock got no answer."""
@@ -122,8 +123,10 @@ class Nodes:
         for node in self:
             if node in needed or node.watched or node.id == self._home:
                 self.need(node)
-            elif node.listener and now - node.needed_at > (0 if node.leaves_at else _UNNEEDED_S):
+            elif node.listener and now - node.needed_at > (0 if node.leaves_at or node.retired else _UNNEEDED_S):
                 spawn(self._dismiss(node))
+            elif node.retired and node.listener is None and node.giving_back is None:
+                node.giving_back = spawn(self._give_back(node))
             quiet = node.listener is not None and now - node.heard_at > QUIET_S
             node.read_knocks(now)
             if (quiet or node.doubted) and now - node.knocked_at >= (1 if self.is_lost(node) else _ANSWER_S):
@@ -165,6 +168,16 @@ class Nodes:
 
     async def close(self) -> None:
         await asyncio.gather(*(self._dismiss(node) for node in self if node.listener))
+
+    async def _give_back(self, node: Node) -> None:
+        """The autoscaler would keep it: it counts towards `min_workers`, and towards what the run has asked for."""
+        while not node.gone:
+            try:
+                if await in_thread(_ray.give_back_if_idle, node.id, "raywatch retired it after a hardware fault"):
+                    return
+            except Exception as error:
+                self._warn("give back", f"{node.address} is retired, but could not be given back yet ({error})")
+            await asyncio.sleep(1)
 
     def _list(self) -> None:
         self._listed_at = now = self.clock.now()

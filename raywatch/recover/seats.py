@@ -138,7 +138,8 @@ class Seats:
         """Bring the groups in line with what the run needs. Returns the time until it should be called again."""
         for group in list(self._groups):
             self._read_placement(group)
-            if group.placed and not any(map(self._is_of_use, group.seats.values())):
+            of_use = any(map(self._is_of_use, group.seats.values()))
+            if group.placed and (not of_use or self._holds_retired_node(group)):
                 self._release(group)
         wanted = self._wanted is not None and not self._wanted.done()
         if wanted and len(self.choose()) < self.demand.least:
@@ -166,6 +167,13 @@ class Seats:
 
     def _is_of_use(self, seat: Seat) -> bool:
         return self._in_use(seat) or (not seat.retired and self._stays(seat.node))
+
+    def _holds_retired_node(self, group: _Group) -> bool:
+        """Ray frees no single bundle, so between two attempts the whole group goes, or that node would stay billed."""
+        retired = {seat.node for seat in group.seats.values() if seat.retired and seat.node.retired}
+        if not retired or any(map(self._in_use, self.all())):
+            return False
+        return bool(retired - {seat.node for seat in self.all() if self._is_of_use(seat)})
 
     def _in_use(self, seat: Seat) -> bool:
         return seat.worker is not None and seat.rank is not None

@@ -5,17 +5,18 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
 
 from testbed import Cluster
 from testbed.host import head_arguments, node_arguments
-from tests.launcher.rehearsal import ROOT
 from tests.launcher.watching import await_status, has_recovered, story, trains_past
 
 pytestmark = [pytest.mark.ray, pytest.mark.namespaces, pytest.mark.timeout(900)]
 
+MOST_NODES = 3
 LIVING_NODES = "import ray; ray.init(); print(*(node['NodeID'] for node in ray.nodes() if node['Alive']))"
 
 
@@ -23,7 +24,7 @@ def start_autoscaled_head(cluster):
     worker = {"CPU": 1, "object_store_memory": 2**28}
     config = {
         "cluster_name": "fake",
-        "max_workers": 4,
+        "max_workers": MOST_NODES,
         "cluster_synced_files": [],
         "setup_commands": [],
         "head_setup_commands": [],
@@ -41,7 +42,7 @@ def start_autoscaled_head(cluster):
         "head_node_type": FAKE_HEAD_NODE_TYPE,
         "available_node_types": {
             FAKE_HEAD_NODE_TYPE: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-            "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 4},
+            "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": MOST_NODES},
         },
     }
     file = cluster.shared / "autoscaling.json"
@@ -66,14 +67,20 @@ def worker_raylets(head):
     return {node_id: pid for node_id, pid in raylets.items() if node_id != FAKE_HEAD_NODE_ID}
 
 
-def test_a_run_starts_from_no_workers_and_a_lost_one_is_replaced():
+def node_of(head, pid):
+    stat = (head.root / f"proc/{pid}/stat").read_text()
+    raylet = int(stat.rpartition(")")[2].split()[1])
+    return {pid: node_id for node_id, pid in worker_raylets(head).items()}[raylet]
+
+
+def test_a_run_starts_from_no_workers_and_lost_and_retired_ones_are_replaced():
     with Cluster(nodes=0, start_ray=False) as cluster:
-        head, run, log = cluster.head, cluster.shared / "stripes", cluster.shared / "output"
+        head, run, log = cluster.head, cluster.shared / "ailing", cluster.shared / "output"
         start_autoscaled_head(cluster)
         assert not worker_raylets(head)
-        example = [sys.executable, ROOT / "examples/image_classifier.py", "--storage", cluster.shared]
+        job = [sys.executable, Path(__file__).with_name("ailing.py"), cluster.shared]
         with log.open("w") as output:
-            head.popen([*example, "--epochs=100000", "--step-s=0.1"], stdout=output, stderr=subprocess.STDOUT)
+            head.popen(job, stdout=output, stderr=subprocess.STDOUT)
         await_status(run, trains_past(10), "training", log.read_text)
 
         first = worker_raylets(head)
@@ -88,3 +95,16 @@ def test_a_run_starts_from_no_workers_and_a_lost_one_is_replaced():
         now = worker_raylets(head)
         assert lost not in now and now.keys() - first.keys() and len(status["ranks"]) == 2
         assert lost in head.run([sys.executable, "-c", LIVING_NODES], check=True).stdout.split()
+
+        # The lost node still counts, so the autoscaler may start another only when it has the retired one back.
+        assert len(now) + 1 == MOST_NODES
+        ailing = status["ranks"][1]["pid"]
+        retired = node_of(head, ailing)
+        (cluster.shared / str(ailing)).touch()
+        status = await_status(run, lambda status: len(status["incidents"]) == 2, "the fault", log.read_text)
+        status = await_status(run, trains_past(status["step"] + 10), "a node for the retired one", log.read_text)
+
+        assert story(status)[1] == ("gpu_hardware", 0)
+        last = worker_raylets(head)
+        assert retired not in last and len(last) == 2 and last.keys() - now.keys()
+        assert retired not in head.run([sys.executable, "-c", LIVING_NODES], check=True).stdout.split()
