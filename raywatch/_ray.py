@@ -48,13 +48,18 @@ def autoscaler_activity() -> tuple[bool, str]:
     return bool(scaling.pending_instance_requests or scaling.pending_instances), failures[-1].reason if failures else ""
 
 
-def give_back_if_idle(node_id: str, message: str) -> bool:
-    """End an idle node that an autoscaler started, which then deletes the machine. False while the node is busy."""
-    for node in _cluster_status().cluster_resource_state.node_states:
-        if node.node_id.hex() == node_id and node.instance_id and HEAD_NODE_RESOURCE_NAME not in node.total_resources:
-            reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_IDLE_TERMINATION
-            return worker.global_worker.gcs_client.drain_node(node_id, reason, message, 0)[0]
-    return True
+def is_autoscaled(node_id: str) -> bool:
+    """An autoscaler started this worker node, and deletes its machine when the node ends."""
+    return any(
+        node.node_id.hex() == node_id and node.instance_id and HEAD_NODE_RESOURCE_NAME not in node.total_resources
+        for node in _cluster_status().cluster_resource_state.node_states
+    )
+
+
+def end_node_if_idle(node_id: str, message: str) -> bool:
+    """Ends a node as an autoscaler would. False while the node is busy."""
+    reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_IDLE_TERMINATION
+    return worker.global_worker.gcs_client.drain_node(node_id, reason, message, 0)[0]
 
 
 def _cluster_status() -> Any:

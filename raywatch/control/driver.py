@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import logging
 import os
-import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -19,13 +18,14 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from raywatch._ray import NAMESPACE, NODE_ID_LABEL
 from raywatch.config import WatchConfig
 from raywatch.control.controller import WatchedController
+from raywatch.control.hook import IncidentHook
 from raywatch.record.incident import Incident
 from raywatch.record.reader import other_writer
 from raywatch.watch.nccl import settings_to_copy
 
 logger = logging.getLogger("raywatch")
 
-_NAME_FREED_WITHIN_S, _HOOK_TIMEOUT_S = 10.0, 30.0
+_NAME_FREED_WITHIN_S, _LAST_NEWS_WITHIN_S = 10.0, 30.0
 # They say where this user's list of runs is, and the controller must use the driver's.
 _REGISTRY_VARIABLES = ("RAYWATCH_HOME",)
 
@@ -69,7 +69,7 @@ def _still_running(name: str, writer: str) -> ControllerError:
 def relay_news(controller: Any, on_incident: Callable[[Incident], object] | None) -> Iterator[None]:
     """Prints the run's messages, and calls `on_incident` in a thread where it can hold nothing up."""
     _show_messages()
-    over, incidents = threading.Event(), queue.SimpleQueue[Incident | None]()
+    over, hook = threading.Event(), IncidentHook(on_incident or (lambda incident: None))
 
     def relay() -> None:
         with contextlib.suppress(ray.exceptions.RayError):
@@ -78,33 +78,21 @@ def relay_news(controller: Any, on_incident: Callable[[Incident], object] | None
                 for item in ray.get(controller.news.remote(0 if last else 5)):
                     if isinstance(item, Incident):
                         logger.log(logging.ERROR if item.needs_person else logging.WARNING, "%s", item)
-                        incidents.put(item)
+                        hook.send(item)
                     elif item is not None:
                         logger.log(item.level, "%s", item.text)
                 if last:
                     return
 
-    def call_hook() -> None:
-        failed = False
-        while incident := incidents.get():
-            try:
-                if on_incident is not None:
-                    on_incident(incident)
-            except Exception:
-                logger.log(logging.DEBUG if failed else logging.WARNING, "raywatch: on_incident failed", exc_info=True)
-                failed = True
-
-    relaying, calling = (threading.Thread(target=job, name="raywatch-news", daemon=True) for job in (relay, call_hook))
+    relaying = threading.Thread(target=relay, name="raywatch-news", daemon=True)
     relaying.start()
-    calling.start()
     try:
         yield
     finally:
         over.set()
         controller.wake_news.remote()
-        relaying.join(_HOOK_TIMEOUT_S)
-        incidents.put(None)
-        calling.join(_HOOK_TIMEOUT_S)
+        relaying.join(_LAST_NEWS_WITHIN_S)
+        hook.close()
 
 
 def _show_messages() -> None:

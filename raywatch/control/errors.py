@@ -20,6 +20,7 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.verdict import Verdict
 from raywatch.diagnose.words import format_ranks
 from raywatch.record.events import clip
+from raywatch.record.redact import redact
 from raywatch.recover.attempt import Attempt, Raised
 
 
@@ -75,5 +76,5 @@ def training_error(
         f"raywatch gave up ({verdict.cause}): {reason}." if reason else "",
         verdict.advice or ADVICE[verdict.cause],
     ]
-    message = "\n".join(filter(None, parts))
+    message = redact("\n".join(filter(None, parts)))
     return WorkerGroupError(message, exceptions) if started else ControllerError(RuntimeError(message))

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, T
 from typing_extensions import NotRequired, TypedDict  # pydantic needs these before Python 3.12.
 
 from raywatch.diagnose.causes import Cause
+from raywatch.record.redact import redact
 
 Event = dict[str, Any]
 """A validated event: `kind`, `at` (Unix time) and the fields of its kind, all JSON-ready."""
@@ -21,9 +22,10 @@ class BadEvent(ValueError):
 
 
 def clip(text: Any, limit: int = TEXT_LIMIT) -> Any:
-    """Cut the middle out of a long text, and replace what UTF-8 cannot hold. Other values pass unchanged."""
+    """Make a text fit to keep: short, valid UTF-8 and without URLs' credentials. Other values pass unchanged."""
     if not isinstance(text, str):
         return text
+    text = redact(text)  # First, since half a URL would not be recognised.
     if len(text) > limit:
         keep = (limit - 64) // 2
         text = f"{text[:keep]} [... {len(text) - 2 * keep:,} characters left out ...] {text[-keep:]}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.words import counted, duration
+from raywatch.record.redact import redact
 
 _PREFIX = "raywatch: "
 
@@ -37,6 +38,12 @@ class Incident:
     resumed_step: int | None = None
     note: str = ""
     needs_person: bool = False
+
+    def __post_init__(self) -> None:
+        # It quotes the run's own errors, and goes to chats and to storage.
+        for name in ("summary", "advice", "stacks", "note"):
+            object.__setattr__(self, name, redact(getattr(self, name)))
+        object.__setattr__(self, "evidence", tuple(map(redact, self.evidence)))
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON-ready values."""

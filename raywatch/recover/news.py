@@ -12,6 +12,7 @@ from pyarrow.fs import FileSystem
 
 from raywatch.record.incident import Incident
 from raywatch.record.journal import Journal
+from raywatch.record.redact import redact
 
 _MOST_WARNINGS = 200
 
@@ -32,7 +33,7 @@ class News:
         self.journal = Journal(filesystem, run_path, name, warn=lambda text: self.say(logging.WARNING, text))
 
     def say(self, level: int, text: str) -> None:
-        self._queue.put(Message(level, f"raywatch: {text}"))
+        self._queue.put(Message(level, f"raywatch: {redact(text)}"))
 
     def announce(self, incident: Incident) -> None:
         self._queue.put(incident)

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -58,6 +59,14 @@ class Node:
     def shunned(self) -> bool:
         """No new seat should be placed here."""
         return bool(self.doubted or self.retired or self.leaves_at or self.cut_off_from)
+
+    @cached_property
+    def autoscaled(self) -> bool:
+        try:
+            return _ray.is_autoscaled(self.id)
+        except Exception as error:
+            logger.warning("raywatch: cannot tell whether an autoscaler owns %s (%s), so it stays", self.address, error)
+            return False
 
     def knock(self, now: float) -> Knock:
         if self.listener is None and not self.doubted:
@@ -125,7 +134,7 @@ class Nodes:
                 self.need(node)
             elif node.listener and now - node.needed_at > (0 if node.leaves_at or node.retired else _UNNEEDED_S):
                 spawn(self._dismiss(node))
-            elif node.retired and node.listener is None and node.giving_back is None:
+            elif node.retired and node.listener is None and node.giving_back is None and node.autoscaled:
                 node.giving_back = spawn(self._give_back(node))
             quiet = node.listener is not None and now - node.heard_at > QUIET_S
             node.read_knocks(now)
@@ -173,7 +182,7 @@ class Nodes:
         """The autoscaler would keep it: it counts towards `min_workers`, and towards what the run has asked for."""
         while not node.gone:
             try:
-                if await in_thread(_ray.give_back_if_idle, node.id, "raywatch retired it after a hardware fault"):
+                if await in_thread(_ray.end_node_if_idle, node.id, "raywatch retired it after a hardware fault"):
                     return
             except Exception as error:
                 self._warn("give back", f"{node.address} is retired, but could not be given back yet ({error})")

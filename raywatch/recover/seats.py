@@ -170,7 +170,7 @@ class Seats:
 
     def _holds_retired_node(self, group: _Group) -> bool:
         """Ray frees no single bundle, so between two attempts the whole group goes, or that node would stay billed."""
-        retired = {seat.node for seat in group.seats.values() if seat.retired and seat.node.retired}
+        retired = {seat.node for seat in group.seats.values() if seat.node.retired and seat.node.autoscaled}
         if not retired or any(map(self._in_use, self.all())):
             return False
         return bool(retired - {seat.node for seat in self.all() if self._is_of_use(seat)})

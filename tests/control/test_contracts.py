@@ -103,11 +103,23 @@ def test_a_function_that_cannot_be_pickled_is_refused_with_the_cause():
         {"heartbeat_timeout_s": 0.1},
         {"on_hang": "stop"},
         {"on_incident": 3},
+        {"on_incident": lambda: None},
+        {"on_incident": lambda incident, channel: None},
+        {"post_mortem": "false"},
+        {"post_mortem": 1},
+        {"on_non_finite": "ignore"},
+        {"checkpoint_every_s": "300"},
+        {"capacity_timeout_s": float("nan")},
     ],
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         raywatch.WatchConfig(**setting)
+
+
+@pytest.mark.parametrize("hook", [print, [].append, lambda *all: None, lambda incident, channel="ops": None])
+def test_any_function_that_can_take_an_incident_is_accepted(hook):
+    assert raywatch.WatchConfig(on_incident=hook).on_incident is hook
 
 
 def test_a_warm_worker_has_imported_what_ray_trains_calls_need():

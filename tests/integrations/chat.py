@@ -11,11 +11,15 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def webhook(receive):
+def webhook(receive, refuse_first=0):
+    refusals = [503] * refuse_first
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            receive(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if not refusals:
+                receive(body)
+            self.send_response(refusals.pop() if refusals else 200)
             self.end_headers()
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
