@@ -8,8 +8,9 @@ import_quickly("ray.train.torch")
 import asyncio
 import contextlib
 import logging
+from collections.abc import Coroutine
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.train import Checkpoint, ControllerError, PreemptionInfo, Result, TrainingFailedError
@@ -30,12 +31,15 @@ from raywatch.control.errors import exceptions_by_rank, note_error, training_err
 from raywatch.control.group import SeatedGroup
 from raywatch.control.policies import SeatScaling, VerdictPolicy
 from raywatch.control.run import WatchedRun
+from raywatch.control.shipping import ShippedError
 from raywatch.control.worker import Cue, Pause
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.diagnose.words import duration
 from raywatch.recover.supervisor import NoCapacity
-from raywatch.recover.timing import Bell, in_thread, reply, spawn
+from raywatch.recover.timing import Bell, in_thread, reply, start_task
+
+T = TypeVar("T")
 
 _POLL_ANSWER_S, _LAST_POLL_S, _BETWEEN_POLLS_S = 0.25, 0.05, 0.01
 
@@ -52,20 +56,21 @@ class WatchedController(Commands, TrainController):
         context = arguments["train_run_context"]
         self._run = run = WatchedRun(context, config, actor_name, nccl_settings)
         self._function = arguments["train_fn_ref"].get()
-        self._checkpoints = ReportedCheckpoints(context.run_config.storage_context, run.news)
-        self._checkpoints.mend_index()
+        storage = context.run_config.storage_context
+        self._checkpoints = ReportedCheckpoints(storage, run.news, pass_over_nan=config.on_non_finite != "warn")
         self._reports = ray_callbacks.Reports(self._next_tag, self._hear_report)
         self._bell = Bell()
         self._closing: asyncio.Task | None = None
         self._barriers = start_barriers()
-        self._unreadable = self._had_finished = False
+        self._stepped = self._had_finished = False
         self._tracked_checkpoint: str | None = None
         arguments.update(
             scaling_policy=SeatScaling(context.scaling_config, config.spares),
             failure_policy=VerdictPolicy(context.run_config.failure_config),
             callbacks=ray_callbacks.adapt(arguments["callbacks"], self._reports, lambda: run.keeper.tracked),
         )
-        super().__init__(**arguments)
+        with self._checkpoints.mended_index():
+            super().__init__(**arguments)
         for_groups = self._worker_group_callbacks_to_propagate
         for_groups[:] = [callback for callback in for_groups if not isinstance(callback, PreemptionCallback)]
 
@@ -122,7 +127,7 @@ class WatchedController(Commands, TrainController):
                 selector = asked or selector
             loop = asyncio.get_running_loop()
             await run.start(selector, lambda info: loop.call_soon_threadsafe(self._heed_notice, info))
-        waiting = spawn(run.call(run.supervisor.wait_for_seats()))
+        waiting = start_task(run.call(run.supervisor.wait_for_seats()))
         while not (await asyncio.wait([waiting], timeout=self._health_check_interval_s))[0]:
             self._scaling_policy.keep_asking()
         try:
@@ -156,7 +161,7 @@ class WatchedController(Commands, TrainController):
         )
         callbacks = self._worker_group_callbacks_to_propagate
         group = SeatedGroup(self._train_run_context, context, callbacks, attempt, self._barriers)
-        starting: asyncio.Future[Any] = spawn(self._start_group(group))
+        starting: asyncio.Future[Any] = start_task(self._start_group(group))
         judged: asyncio.Future[Any] = asyncio.wrap_future(attempt.verdict)
         await asyncio.wait([starting, judged], return_when=asyncio.FIRST_COMPLETED)
         if starting.done() and not starting.exception():
@@ -175,14 +180,13 @@ class WatchedController(Commands, TrainController):
 
     async def _start_group(self, group: SeatedGroup) -> None:
         run, attempt = self._run, group.attempt
-        resuming = spawn(in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders))
-        unreadable, self._unreadable = self._unreadable, False
-        checkpoint_step = await in_thread(self._checkpoints.pass_over_damaged, self._checkpoint_manager, unreadable)
-        run.supervisor.saves.available = self._checkpoint_manager.latest_checkpoint_result is not None
+        resuming = start_task(in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders))
+        reported = await in_thread(self._checkpoints.choose, self._checkpoint_manager)
+        run.supervisor.saves.available = reported.path is not None
         await run.call(attempt.gather(group.rank_workers, note_error))
-        cue = Cue(attempt.number, self._function, attempt.holders, await resuming, checkpoint_step)
+        cue = Cue(attempt.number, self._function, attempt.holders, await resuming, reported, self._stepped)
         await in_thread(group.start, cue)
-        start_step = run.keeper.start_step if run.keeper.tracked else checkpoint_step
+        start_step = run.keeper.start_step if run.keeper.tracked else reported.step
         await run.call(run.supervisor.launched(attempt, start_step))
 
     async def _poll_workers(self) -> WorkerGroupPollStatus:
@@ -202,13 +206,35 @@ class WatchedController(Commands, TrainController):
         raise self._judged(*await self._recover(group, group.attempt.verdict.result()))
 
     async def _poll(self, group: SeatedGroup, wait_s: float) -> WorkerGroupPollStatus:
-        if polls := [spawn(reply(reference)) for reference in group.send_polls()]:
-            for late in (await asyncio.wait(polls, timeout=wait_s))[1]:
-                late.add_done_callback(lambda _: self._bell.ring())
-        status = group.poll_status(timeout=0)
+        status = await self._collect(group, wait_s)
         for rank, error in group.errors.items():
             self._run.post(note_error, group.attempt, rank, error)
         return status
+
+    async def _collect(self, group: SeatedGroup, wait_s: float) -> WorkerGroupPollStatus:
+        if polls := [start_task(reply(reference)) for reference in group.send_polls()]:
+            for late in (await asyncio.wait(polls, timeout=wait_s))[1]:
+                late.add_done_callback(lambda _: self._bell.ring())
+        return group.poll_status(timeout=0)
+
+    async def _hear_reports_during(self, work: Coroutine[Any, Any, T]) -> tuple[T, BaseException | None]:
+        """Runs a rescue, in which a rank that waits in `report` could not finish its step.
+
+        Returns its result, and the error of a callback, which must not cut the rescue short.
+        """
+
+        async def listen(group: SeatedGroup) -> None:
+            while group is self._worker_group:
+                await self._collect(group, _LAST_POLL_S)
+                await self._bell.wait(_BETWEEN_POLLS_S if group.more_soon else _POLL_ANSWER_S)
+
+        if self._worker_group is None:
+            return await self._run.call(work), None
+        listening = start_task(listen(self._worker_group))
+        try:
+            return await self._run.call(work), listening.exception() if listening.done() else None
+        finally:
+            listening.cancel()
 
     async def _recover(self, group: SeatedGroup, verdict: Verdict) -> tuple[TrainingFailedError, bool]:
         """End the attempt. Returns the error that stands for the verdict, and whether there will be another."""
@@ -216,16 +242,19 @@ class WatchedController(Commands, TrainController):
         started = self._worker_group is group
         for node_id in self._health_manager.evicted_nodes if self._health_manager else ():
             run.post(run.supervisor.retire, node_id)
-        verdict, reason = await run.call(run.supervisor.recover(verdict))
+        errors = dict(group.errors)  # Later ones come from the killing of the workers.
+        (verdict, reason), callback_error = await self._hear_reports_during(run.supervisor.recover(verdict))
         self._barriers.end.remote(attempt.number)
-        asked = any(worker.vitals.position.asked_for_checkpoint for worker in attempt.workers)
-        self._unreadable = verdict.cause is Cause.STORAGE and asked and attempt.under_way_at is None
-        exceptions = exceptions_by_rank(verdict, group.errors)
+        self._stepped |= attempt.under_way_at is not None
+        self._checkpoints.unloadable |= {e.unloadable for e in errors.values() if isinstance(e, ShippedError)}
+        exceptions = exceptions_by_rank(verdict, errors)
         if started:
             self._worker_group = None
             if verdict.remedy is not Remedy.MOVE:
                 group.tell_callbacks(exceptions)
             group.shutdown(polite=False)
+        if callback_error and reason is None:
+            raise callback_error
         return training_error(attempt, verdict, exceptions, reason, started), reason is None
 
     def _judged(self, error: TrainingFailedError, retry: bool) -> TrainingFailedError:
@@ -235,6 +264,7 @@ class WatchedController(Commands, TrainController):
     def _heed_notice(self, info: PreemptionInfo) -> None:
         with contextlib.suppress(ValueError):  # The attempt has ended in the meantime.
             self._relax_collectives_during_preemption(info)
+        self._bell.ring()  # The other ranks may have waited for a report that is no longer required.
 
     def _next_tag(self) -> Any:
         tags = self._worker_group.tags
@@ -244,7 +274,7 @@ class WatchedController(Commands, TrainController):
         self._run.news.journal.report(step, report.metrics)
         self._worker_group.attempt.note_report()
         if report.checkpoint:
-            self._checkpoints.record(self._checkpoint_manager, report.checkpoint, step)
+            self._checkpoints.record(self._checkpoint_manager, report, step)
             self._run.post(self._run.supervisor.saves.note_checkpoint)
 
     async def _shutdown(self) -> TrainControllerLoopIterationResult:
@@ -255,7 +285,7 @@ class WatchedController(Commands, TrainController):
             self._shutdown_worker_group()
         if run.started:
             # Before Ray Train waits for validations, which may need the workers' resources.
-            await run.call(run.supervisor.leave_seats(rescue=not succeeded))
+            await self._leave_seats(rescue=not succeeded)
         if group := self._worker_group:
             self._worker_group = None
             group.shutdown(polite=False)
@@ -268,14 +298,19 @@ class WatchedController(Commands, TrainController):
         await self._close("failed" if error else "finished", str(error or ""))
         return outcome
 
+    async def _leave_seats(self, rescue: bool) -> None:
+        _, error = await self._hear_reports_during(self._run.supervisor.leave_seats(rescue))
+        if error:
+            self._run.news.warn("last reports", f"the run's last reports may not have been passed on: {error!r}")
+
     async def _close(self, state: str, message: str) -> None:
-        self._closing = self._closing or spawn(self._close_once(state, message))
+        self._closing = self._closing or start_task(self._close_once(state, message))
         await asyncio.shield(self._closing)
 
     async def _close_once(self, state: str, message: str) -> None:
         run = self._run
         if run.started:
-            await run.call(run.supervisor.leave_seats(rescue=True))
+            await self._leave_seats(rescue=True)
         with contextlib.suppress(Exception):
             if run.keeper.tracked:
                 self._tracked_checkpoint = await in_thread(run.keeper.newest_checkpoint)

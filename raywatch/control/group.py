@@ -41,6 +41,11 @@ class SeatedGroup(WorkerGroup):
         self.had_finished = False
         self.more_soon = False
         """A worker will have something new without ringing again."""
+        self._late: set[int] = set()
+        self._required = list(range(len(attempt.workers)))
+        self._received = [0] * len(attempt.workers)
+        self._in_background = [0] * len(attempt.workers)
+        self._acknowledged = 0
 
     def rank_workers(self) -> list[int]:
         """Returns the attempt's seats in the order of Ray Train's ranks."""
@@ -69,7 +74,7 @@ class SeatedGroup(WorkerGroup):
 
     def send_polls(self) -> list[ray.ObjectRef]:
         """Returns the new polls. `poll_status` collects those that have been answered."""
-        new = []
+        new, self._late = [], set(self._world_rank_to_ongoing_poll)
         for rank, worker in enumerate(self.get_workers()):
             if rank not in self._world_rank_to_ongoing_poll:
                 new.append(worker.actor.poll_status.remote())
@@ -85,7 +90,10 @@ class SeatedGroup(WorkerGroup):
                     self.errors.setdefault(rank, status.failure)
                 if rank == 0 and status.tag:
                     self.tags.append(status.tag)
+                self._received[rank] += bool(status.training_report)
+                self._in_background[rank] = status.last_in_background
                 self.had_finished |= status.had_finished
+                self.more_soon |= rank in self._late  # Its answer may be older than its last ring.
                 self.more_soon |= bool(status.training_report) or (
                     status.ending and status.running and not status.failure
                 )
@@ -93,7 +101,22 @@ class SeatedGroup(WorkerGroup):
             elif status.error is not None:
                 self.errors.setdefault(rank, status.error)
                 statuses[rank] = WorkerStatus(running=True)
+        self._acknowledge()
         return statuses
+
+    def set_required_barrier_ranks(self, ranks: Any) -> bool:
+        applied = super().set_required_barrier_ranks(ranks)
+        if applied:
+            self._required = list(ranks)
+        return applied
+
+    def _acknowledge(self) -> None:
+        """Lets the ranks return from `report`. The callbacks hear it in this same poll, and hold no rank up."""
+        held = min(max(self._received[rank], self._in_background[rank]) for rank in self._required)
+        if held > self._acknowledged:
+            self._acknowledged = held
+            for worker in self.get_workers():
+                worker.actor.acknowledge.remote(held)
 
     def tell_callbacks(self, errors: dict[int, Exception]) -> None:
         statuses = {rank: WorkerStatus(running=False, error=errors.get(rank)) for rank in range(len(self))}

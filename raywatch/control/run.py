@@ -44,6 +44,7 @@ class WatchedRun:
         self.storage = Storage(filesystem, path, keep, config.checkpoint_every_s)
         self.keeper = Keeper(self.storage, context.train_loop_config, self.news.emit)
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(self._on_loop_error)
         threading.Thread(target=self._loop.run_forever, name="raywatch-supervisor", daemon=True).start()
         self.supervisor: Supervisor
 
@@ -113,6 +114,9 @@ class WatchedRun:
         """Run in the supervisor's loop, and have it look at the run again."""
         self._loop.call_soon_threadsafe(function, *arguments)
         self._loop.call_soon_threadsafe(self.supervisor.bell.ring)
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        self.news.warn_of_error(context.get("exception") or RuntimeError(context["message"]))
 
     def _leave_marker(self) -> str | None:
         try:

@@ -43,10 +43,13 @@ class ShippedFunction:
 class ShippedError:
     raised: Raised
     pickled: bytes | None
+    unloadable: str | None = None
+    """The reported checkpoint whose loading raised it."""
 
     @classmethod
-    def of(cls, error: BaseException) -> "ShippedError":
-        return cls(describe(error), _pickle(error) or _pickle_shortened(error))
+    def of(cls, error: BaseException, unloadable: str | None = None) -> "ShippedError":
+        raised = describe(error, Cause.STORAGE if unloadable else None)
+        return cls(raised, _pickle(error) or _pickle_shortened(error), unloadable)
 
     def unpack(self) -> BaseException:
         try:

@@ -1,5 +1,6 @@
 """The worker actor. It starts as an understudy, and runs the training function at most once."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -14,6 +15,7 @@ from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
 from ray.train.v2._internal.execution.worker_group import RayTrainWorker, WorkerStatus
 
 from raywatch.control import warmup
+from raywatch.control.checkpoints import Resumption
 from raywatch.control.rendezvous import RENDEZVOUS_FUNCTION, await_store
 from raywatch.control.reporting import ReportTag, WatchedCalls
 from raywatch.control.shipping import ShippedError, ShippedFunction
@@ -53,12 +55,15 @@ class Cue:
     function: ShippedFunction
     holders: tuple[int, ...]
     resume: Any
-    checkpoint_step: int
+    reported: Resumption
+    stepped: bool
+    """This launch has taken a step, so it has work to lose."""
 
 
 @dataclass
 class WatchedStatus(WorkerStatus):
     tag: ReportTag | None = None
+    last_in_background: int = 0
     failure: ShippedError | None = None
     ending: bool = False
     """The function has returned, and its thread is about to end."""
@@ -131,10 +136,10 @@ class WatchedWorker(RayTrainWorker):
         context = get_train_context()
         rank, controller = context.get_world_rank(), context.controller_actor
         self._tell = lambda message: controller.tell.remote(cue.attempt, rank, message)
-        self._calls = WatchedCalls(self._progress, cue.checkpoint_step, self._ring)
+        self._calls = WatchedCalls(self._progress, cue.reported, self._ring)
         set_train_fn_utils(self._calls)
         context.get_context_callbacks().append(self._calls)
-        tracked = _TrackedProgress(self._progress, self._storage_problem)
+        tracked = _TrackedProgress(self._progress, None if cue.stepped else self._storage_problem)
         settings = self._settings
         link = Link(
             rank,
@@ -180,10 +185,15 @@ class WatchedWorker(RayTrainWorker):
         return WatchedStatus(
             **{**vars(status), "error": None, "running": status.running or failure is not None},
             tag=tags.popleft() if status.training_report and tags else None,
+            last_in_background=self._calls.last_in_background if self._calls else 0,
             failure=failure,
             ending=self._progress.phase is Phase.DONE,
             had_finished=self._had_finished,
         )
+
+    def acknowledge(self, reports: int) -> None:
+        if self._calls:
+            self._calls.acknowledge(reports)
 
     def ask(self, request: Any) -> Any:
         from raywatch.state import worker as state
@@ -204,7 +214,10 @@ class WatchedWorker(RayTrainWorker):
 
     def _fail(self, error: BaseException) -> None:
         """Never returns. The thread stays, so that its state can be rescued and Ray logs no follow-on error."""
-        self._failure = ShippedError.of(error)
+        unloadable = None
+        with contextlib.suppress(Exception):  # It looks at the user's own objects.
+            unloadable = self._calls.unloadable(error) if self._calls else None
+        self._failure = ShippedError.of(error, unloadable)
         self._progress.enter(Phase.FAILED)
         self._ring()
         threading.Event().wait()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,11 @@ class News:
         """For a condition that lasts, and is seen again at every look."""
         if key not in self._warned:
             self.warn(key, message, ranks, detail=detail)
+
+    def warn_of_error(self, error: BaseException) -> None:
+        """For an error of raywatch's own, which the run outlives."""
+        trace = "".join(traceback.format_exception(error))
+        self.warn_once(f"internal {error!r}"[:80], f"watching met an error and goes on: {error!r}", detail=trace)
 
     def emit(self, kind: str, **fields: Any) -> None:
         if kind == "warning":

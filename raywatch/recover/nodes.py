@@ -16,7 +16,7 @@ from raywatch import _ray
 from raywatch.diagnose.deadlines import SLOW_S
 from raywatch.diagnose.faults import is_lost
 from raywatch.diagnose.snapshot import NodeView
-from raywatch.recover.timing import Clock, in_thread, reply, reply_within, spawn
+from raywatch.recover.timing import Clock, in_thread, reply, reply_within, spawn, start_task
 from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Watched
 from raywatch.watch.knock import Knock, await_answers
 from raywatch.watch.sentinel import Sentinel
@@ -222,7 +222,7 @@ class Nodes:
         wait_s = 0.0
         while True:
             asked_at = self.clock.now()
-            answer = spawn(reply(node.sentinel.beat.remote(self.stalled, wait_s)))
+            answer = start_task(reply(node.sentinel.beat.remote(self.stalled, wait_s)))
             patience_s = _STUCK_SENTINEL_S if wait_s else _SENTINEL_STARTS_WITHIN_S
             while not answer.done() and (node.doubted or self.clock.now() - asked_at < patience_s):
                 await asyncio.wait([answer], timeout=5)

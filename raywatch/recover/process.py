@@ -9,7 +9,7 @@ import ray
 
 from raywatch.diagnose.evidence import Output
 from raywatch.recover.nodes import Node, Nodes
-from raywatch.recover.timing import reply, spawn
+from raywatch.recover.timing import reply, start_task
 from raywatch.watch.heartbeat import Vitals, Watched
 
 _GONE_WITHIN_S, _CREATED_WITHIN_S = 30.0, 5.0
@@ -36,8 +36,8 @@ class Process:
         self.label: tuple[int, int] | None = None
         """Its attempt and rank, once it has been promoted."""
         self._nodes = nodes
-        self.creating = spawn(reply(created))
-        self.warming = spawn(self._warm(hello))
+        self.creating = start_task(reply(created))
+        self.warming = start_task(self._warm(hello))
 
     @property
     def broken(self) -> bool:
@@ -72,7 +72,7 @@ class Process:
         node.watched.pop(pid or 0, None)
         if stopping is None:
             return True, Output()
-        answer = spawn(reply(stopping))
+        answer = start_task(reply(stopping))
         # A sentinel that is stuck is replaced, which ends this wait too.
         await asyncio.wait([answer])
         if answer.exception():

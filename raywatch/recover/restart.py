@@ -49,7 +49,10 @@ class Restart:
         self.incidents.begin(verdict, attempt, action, referee.stacks(), noticed_at)
         if note:
             self.incidents.amend(note=note)
-        if reason := self.lessons.learn(attempt, verdict, safe_step, self.saves.count, step_s):
+        reason = self.lessons.learn(attempt, verdict, safe_step, self.saves.count, step_s)
+        if (failure := attempt.failure(verdict.ranks[0] if verdict.ranks else None)) and failure.lasting:
+            reason = reason or "another attempt would fail in the same way"  # Whatever `max_failures` allows.
+        if reason:
             self.incidents.give_up(reason)
         return verdict, reason
 

@@ -35,14 +35,14 @@ class Saves:
         return time.time() - max(self.last_at or 0.0, attempt.under_way_at or time.time())
 
     def advise(self, attempt: Attempt, restarted: bool) -> None:
-        if not attempt.settled or attempt.tracked:
+        if not attempt.settled:
             return
-        # A tracked function is refused instead. This one may never save, and then runs as under `TorchTrainer`.
+        # Only a tracked function is refused for this, and only while it has no step to lose.
         for rank, worker in enumerate(attempt.workers):
             if worker.hello and worker.hello.storage_problem:
                 message = f"no checkpoint can be saved from {worker.node.address}: {worker.hello.storage_problem}"
                 self._news.warn_once("reach", message, [rank])
-        if attempt.first_step_at is None:
+        if attempt.tracked or attempt.first_step_at is None:
             return
         if self.available and not any(worker.vitals.position.asked_for_checkpoint for worker in attempt.workers):
             message = "the function trains without having called get_checkpoint(), so it has started from scratch. Add:"

@@ -7,7 +7,6 @@ heartbeat.
 import asyncio
 import gc
 import itertools
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -32,8 +31,6 @@ from raywatch.recover.seats import Demand, Seat, Seats
 from raywatch.recover.timing import TICK_S, Bell, Clock, spawn
 from raywatch.state.keeper import Keeper
 from raywatch.watch.heartbeat import Heartbeat
-
-logger = logging.getLogger(__name__)
 
 _SAY_WAITING_AFTER_S, _REFILL_AFTER_S, _QUICK_TICK_S = 2.0, 5.0, 0.05
 
@@ -73,6 +70,7 @@ class Supervisor:
         self.attempt: Attempt | None = None
         self._referee: Referee | None = None
         self._was_quiet = False
+        self._ending = asyncio.Lock()
         self._ticking = spawn(self._repeat(self._tick, self.bell))
         self._tending = spawn(self._repeat(self._seats.tend, self._seats.bell))
 
@@ -117,7 +115,8 @@ class Supervisor:
         """See `Restart.after`."""
         assert self._referee is not None
         self._seats.bell.ring()
-        return await self._restart.after(verdict, self._referee, self._overview.step_s or 0.0)
+        async with self._ending:
+            return await self._restart.after(verdict, self._referee, self._overview.step_s or 0.0)
 
     async def stand_down(self) -> None:
         """Every rank has returned, so nothing that happens to them is a fault any more."""
@@ -131,9 +130,10 @@ class Supervisor:
     async def leave_seats(self, rescue: bool) -> None:
         """End the last attempt, and give all seats back. With `rescue`, its state is saved first."""
         self._tending.cancel()
-        if self.attempt is not None and self.attempt.stage is not Stage.OVER:
-            stop = Verdict(Cause.UNKNOWN, Remedy.MOVE, (), "stopped") if rescue else None
-            await self._restart.end(self.attempt, stop, self._overview.step_s or 0.0)
+        async with self._ending:  # Giving the seats back would kill the donor of a rescue that is under way.
+            if self.attempt is not None and self.attempt.stage is not Stage.OVER:
+                stop = Verdict(Cause.UNKNOWN, Remedy.MOVE, (), "stopped") if rescue else None
+                await self._restart.end(self.attempt, stop, self._overview.step_s or 0.0)
         await self._seats.release_all()
 
     async def close(self, state: str, message: str) -> None:
@@ -151,8 +151,7 @@ class Supervisor:
             try:
                 pause_s = await work()
             except Exception as error:
-                logger.debug("Watching failed", exc_info=True)
-                self._news.warn_once(f"internal {error!r}"[:80], f"watching met an error and goes on: {error!r}")
+                self._news.warn_of_error(error)
             await bell.wait(pause_s)
 
     async def _tick(self) -> float:

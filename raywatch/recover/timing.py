@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TICK_S = 0.25
@@ -55,7 +52,14 @@ _tasks: set[asyncio.Task] = set()
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Run in the background. Nobody needs to collect the result, and asyncio will not complain of that."""
+    """Run in the background. A failure goes to the loop's exception handler, which warns the user."""
+    task = start_task(coroutine)
+    task.add_done_callback(_report)
+    return task
+
+
+def start_task(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Like `spawn`, for a caller that reads the outcome itself, or has stopped caring for it."""
     task = asyncio.ensure_future(coroutine)
     _tasks.add(task)  # The loop itself holds tasks only weakly.
     task.add_done_callback(_collect)
@@ -64,8 +68,13 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
 
 def _collect(task: asyncio.Future) -> None:
     _tasks.discard(task)
-    if not task.cancelled() and task.exception():
-        logger.debug("A background task failed", exc_info=task.exception())
+    if not task.cancelled():
+        task.exception()  # Or asyncio would complain that nobody has read it.
+
+
+def _report(task: asyncio.Future) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        task.get_loop().call_exception_handler({"message": "A background task failed", "exception": error})
 
 
 async def reply(reference: Any) -> Any:

@@ -1,8 +1,12 @@
-"""Notices damage to the checkpoints that the user reports, by the sizes of their files."""
+"""Notices what is wrong with a checkpoint that the user reported: changed file sizes, or a NaN loss."""
 
 import hashlib
 import json
+import math
 import posixpath
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
 
 from pyarrow.fs import FileSystem
 
@@ -11,9 +15,16 @@ from raywatch import files
 FORMAT = 1
 
 
-def record_sizes(filesystem: FileSystem, run_path: str, checkpoint_path: str) -> None:
+def nan_loss(metrics: Mapping[Any, Any]) -> str | None:
+    """The name of a loss that is NaN. Infinity does not count, since a `best_loss` starts there."""
+    losses = (name for name, value in metrics.items() if "loss" in str(name).lower() and isinstance(value, Real))
+    return next((str(name) for name in losses if math.isnan(metrics[name])), None)
+
+
+def record_sizes(filesystem: FileSystem, run_path: str, checkpoint_path: str, nan_loss: str | None = None) -> None:
     """Call once every rank has uploaded its part. Raises OSError if storage fails."""
-    record = {"format": FORMAT, "files": files.sizes(filesystem, checkpoint_path)}
+    # Ray's own list of checkpoints stores a NaN as null.
+    record = {"format": FORMAT, "files": files.sizes(filesystem, checkpoint_path), "nan_loss": nan_loss}
     files.write(filesystem, _record_path(run_path, checkpoint_path), json.dumps(record).encode())
 
 
@@ -30,6 +41,13 @@ def find_damage(filesystem: FileSystem, run_path: str, checkpoint_path: str) -> 
         if found[name] != size:
             return f"{name} has {found[name]:,} bytes instead of {size:,}"
     return None
+
+
+def recorded_nan_loss(filesystem: FileSystem, run_path: str, checkpoint_path: str) -> str | None:
+    try:
+        return json.loads(files.read(filesystem, _record_path(run_path, checkpoint_path)))["nan_loss"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _record_path(run_path: str, checkpoint_path: str) -> str:

@@ -1,5 +1,6 @@
 """A user's script: runs one job as a JSON file describes it, and writes down the outcome."""
 
+import importlib
 import itertools
 import json
 import os
@@ -12,9 +13,11 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.v2._internal.execution.callback import WorkerCallback
 
 import raywatch
+from raywatch.recover.timing import spawn
 from testbed.bucket import Bucket
 from tests.runs import jobs
 from tests.runs.faults import Injector
+from tests.runs.full_disk import fillable
 
 
 def append(path, value):
@@ -31,6 +34,17 @@ class Recorder(ray.train.UserCallback):
 
     def after_exception(self, run_context, worker_exceptions):
         append(f"{self.folder}/exceptions", {rank: type(error).__name__ for rank, error in worker_exceptions.items()})
+
+
+class BrokenTask(ray.train.UserCallback):
+    """Has a task fail in the background of the supervisor."""
+
+    def after_report(self, run_context, metrics, checkpoint):
+        async def fail():
+            raise KeyError("a bug of raywatch's own")
+
+        run = ray._private.worker.global_worker.actors[ray.get_runtime_context().actor_id]._run
+        run.post(lambda: spawn(fail()))
 
 
 class RendezvousPoint(WorkerCallback):
@@ -64,13 +78,14 @@ def fit(spec, filesystem):
             name=spec["name"],
             storage_path=spec["storage"],
             storage_filesystem=filesystem,
-            callbacks=[Recorder(folder), RendezvousPoint(config)],
+            callbacks=[Recorder(folder), RendezvousPoint(config), *[BrokenTask()] * spec.get("broken_task", 0)],
             failure_config=ray.train.FailureConfig(**spec.get("failures", {})),
             checkpoint_config=ray.train.CheckpointConfig(**spec.get("checkpoints", {})),
             worker_runtime_env={"env_vars": spec.get("worker_env", {})},
         ),
     }
-    function = getattr(jobs, spec["job"])
+    module, _, name = spec["job"].rpartition(".")
+    function = getattr(importlib.import_module(f"tests.runs.{module or 'jobs'}"), name)
     if spec.get("plain"):
         return TorchTrainer(function, **arguments).fit()
     hook = lambda incident: append(f"{folder}/incidents", incident.to_dict())  # noqa: E731
@@ -81,7 +96,7 @@ def fit(spec, filesystem):
 def main(path):
     spec = json.loads(Path(path).read_text())
     if spec["storage"] != Bucket.name:
-        return run(spec)
+        return run(spec, fillable(spec["config"]["folder"]) if spec.get("fillable") else None)
     with Bucket() as bucket:
         requests = itertools.count()
         bucket.refuse = lambda method, path: method == "PUT" and next(requests) % 7 == 6
@@ -103,6 +118,9 @@ def run(spec, filesystem=None):
                 if "score" in metrics
             ],
         }
+        if "val_loss" in (result.metrics or {}) and result.best_checkpoints:
+            outcome["lowest"] = Path(result.get_best_checkpoint("val_loss", "min").path).name
+            outcome["val_losses"] = list(result.metrics_dataframe["val_loss"])
     except ray.train.TrainingFailedError as error:
         failures = {rank: type(each).__name__ for rank, each in getattr(error, "worker_failures", {}).items()}
         outcome = {"error": type(error).__name__, "message": str(error), "worker_failures": failures}

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import json
 import os
 import signal
@@ -107,6 +108,34 @@ class Injector:
 
     def bug(self, *_):
         raise ValueError("a bug of the user's own")
+
+    def stale_handle(self, *_):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), "/data/shard-7")
+
+    def report_when_halted(self, *_):
+        """Waits for a rescue to begin."""
+        from raywatch.state import worker
+
+        while worker.attachment().halt is None:
+            time.sleep(0.01)
+
+    def give_slowly(self, *_):
+        """Handing over the state takes as long as it would for a large model."""
+        from raywatch.state import messages, worker
+
+        def answer(request, real=worker.answer):
+            if isinstance(request, messages.Give):
+                (self.folder / "giving").touch()
+                time.sleep(2)
+            return real(request)
+
+        worker.answer = answer
+
+    def fill(self, *_):
+        (self.folder / "full").touch()
+
+    def free(self, *_):
+        (self.folder / "full").unlink()
 
     def awkward_bug(self, *_):
         raise AwkwardError(threading.Lock(), "x" * 5_000_000)
