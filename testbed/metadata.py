@@ -25,6 +25,7 @@ class MetadataServer:
     """Serves from a thread of this process. Use it in a `with` statement."""
 
     def __init__(self, port: int = 0, spot: bool = True) -> None:
+        self.spot = spot
         self.requests: list[str] = []
         self.mishaps: list[tuple[int, str]] = []  # (status, body) to answer the next requests with
         self.aws_action: dict[str, Any] | None = None
@@ -94,6 +95,8 @@ class MetadataServer:
             return 200, token, {}
         if headers["X-aws-ec2-metadata-token"] not in self._aws_tokens:
             return 401, "", {}
+        if path == "/latest/meta-data/instance-life-cycle":
+            return 200, "spot" if self.spot else "on-demand", {}
         if path == "/latest/meta-data/spot/instance-action" and self.aws_action:
             return 200, json.dumps(self.aws_action), {}
         return 404, "", {}
@@ -103,6 +106,8 @@ class MetadataServer:
             return 400, "", {}
         if path == "/metadata/instance/compute/name" and query.get("format") == "text":
             return 200, VM_NAME, {}
+        if path == "/metadata/instance/compute/priority" and query.get("format") == "text":
+            return 200, "Spot" if self.spot else "Regular", {}
         if path == "/metadata/scheduledevents":
             return 200, json.dumps({"DocumentIncarnation": len(self.azure_events), "Events": self.azure_events}), {}
         return 404, "", {}

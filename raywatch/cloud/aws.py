@@ -17,11 +17,8 @@ class SpotInterruption:
         self._host = host
 
     def poll(self) -> Notice | None:
-        # A new token each time costs one local request, and can never have expired.
-        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
-        token = request(self._host, "/latest/api/token", lifetime, _TIMEOUT_S, method="PUT").text
+        headers = _authorize(self._host)
         try:
-            headers = {"X-aws-ec2-metadata-token": token}
             reply = request(self._host, "/latest/meta-data/spot/instance-action", headers, _TIMEOUT_S)
         except MetadataError as error:
             if error.status == 404:
@@ -31,6 +28,16 @@ class SpotInterruption:
         action = event["action"]
         ends_at = time.time() if action == "hibernate" else _parse_time(event.get("time"))
         return Notice(f"EC2 will {action} this spot instance", ends_at)
+
+
+def is_spot(host: str) -> bool:
+    return request(host, "/latest/meta-data/instance-life-cycle", _authorize(host), _TIMEOUT_S).text == "spot"
+
+
+def _authorize(host: str) -> dict[str, str]:
+    """A new token each time costs one local request, and can never have expired."""
+    lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
+    return {"X-aws-ec2-metadata-token": request(host, "/latest/api/token", lifetime, _TIMEOUT_S, method="PUT").text}
 
 
 def _parse_time(text: object) -> float:

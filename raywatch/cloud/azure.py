@@ -8,6 +8,7 @@ from raywatch.cloud.metadata import request
 from raywatch.cloud.notice import Notice
 
 _NAME = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+_PRIORITY = "/metadata/instance/compute/priority?api-version=2021-02-01&format=text"
 _EVENTS = "/metadata/scheduledevents?api-version=2020-07-01"
 _HEADERS = {"Metadata": "true"}
 _TIMEOUT_S = 5
@@ -31,6 +32,10 @@ class ScheduledEvents:
             if event["EventType"] == "Preempt" and self._name in map(str.casefold, event["Resources"]):
                 return Notice("Azure is evicting this spot VM", _parse_time(event.get("NotBefore")))
         return None
+
+
+def is_spot(host: str) -> bool:
+    return request(host, _PRIORITY, _HEADERS, _TIMEOUT_S).text in ("Spot", "Low")
 
 
 def _parse_time(text: object) -> float:

@@ -1,31 +1,54 @@
 """Whether this machine has the notice watcher that it needs. The watcher shows itself by holding a file lock."""
 
+import contextlib
 import fcntl
 import logging
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from raywatch.cloud import gce
+from raywatch.cloud import aws, azure, gce
 from raywatch.cloud.metadata import LINK_LOCAL_HOST, MetadataError
 
 logger = logging.getLogger(__name__)
 
-_PRODUCT_NAME = Path("/sys/class/dmi/id/product_name")
+_FIRMWARE = Path("/sys/class/dmi/id")
+_SIGNS = (
+    ("gce", "product_name", b"Google Compute Engine"),
+    ("aws", "sys_vendor", b"Amazon EC2"),
+    ("aws", "bios_version", b".amazon"),  # the older instances, on Xen
+    ("azure", "chassis_asset_tag", b"7783-7084-3265-9085-8269-3286-77"),  # which tells Azure from any other Hyper-V
+)
+_IS_SPOT = {"gce": gce.is_spot, "aws": aws.is_spot, "azure": azure.is_spot}
+
+
+@dataclass(frozen=True)
+class Presence:
+    cloud: str | None
+    watched: bool
+    spot: bool | None
+    """None if there was no need or no way to ask."""
+
+
+def inspect() -> Presence:
+    """Nothing is sent unless the firmware or GCE_METADATA_HOST names the cloud. Raises OSError or MetadataError."""
+    host = os.environ.get(gce.HOST_VARIABLE)
+    cloud, watched = "gce" if host else _cloud_in_firmware(), _watcher_runs()
+    return Presence(cloud, watched, _IS_SPOT[cloud](host or LINK_LOCAL_HOST) if cloud and not watched else None)
 
 
 def missing_watcher() -> str | None:
-    """The warning for a spot VM on which no watcher runs. Nothing is sent unless this is evidently a GCE VM."""
+    """The warning for a spot VM on which no watcher runs."""
     try:
-        host = os.environ.get(gce.HOST_VARIABLE) or (LINK_LOCAL_HOST if _is_gce_vm() else None)
-        if host is None or _watcher_runs() or not gce.is_spot(host):
+        if not (found := inspect()).spot:
             return None
     except (OSError, MetadataError) as error:
         logger.debug("cannot tell whether this machine needs a notice watcher: %s", error)
         return None
     return (
         "this spot VM has no notice watcher, so its preemption will come without warning: "
-        "run `raywatch notices gce` on each spot VM, as cluster.yaml does"
+        f"run `raywatch notices {found.cloud}` on each spot VM, as cluster.yaml does"
     )
 
 
@@ -64,5 +87,9 @@ def _lock_path() -> Path:
     return Path(os.environ.get("RAY_TMPDIR") or "/tmp", "ray", "raywatch-notices.lock")
 
 
-def _is_gce_vm() -> bool:
-    return _PRODUCT_NAME.exists() and _PRODUCT_NAME.read_bytes().strip() == b"Google Compute Engine"
+def _cloud_in_firmware() -> str | None:
+    for cloud, name, sign in _SIGNS:
+        with contextlib.suppress(OSError):
+            if (_FIRMWARE / name).read_bytes().strip().endswith(sign):
+                return cloud
+    return None

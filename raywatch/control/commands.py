@@ -7,7 +7,7 @@ from raywatch.control.run import WatchedRun
 from raywatch.diagnose.stacks import format_stacks
 from raywatch.diagnose.words import format_ranks
 from raywatch.recover.attempt import Attempt, Stage
-from raywatch.recover.drills import run_drill
+from raywatch.recover.drills import NOTICE_S, run_drill
 from raywatch.recover.inspection import look_inside
 from raywatch.recover.timing import in_thread
 
@@ -43,8 +43,8 @@ class Commands:
             rank = next((each for each, worker in enumerate(workers) if worker.vitals.position.paused), 0)
         return rank, workers[rank].actor
 
-    async def drill(self, kind: str, rank: int) -> str:
-        done = run_drill(self._attempt_with(rank), kind, rank)
+    async def drill(self, kind: str, rank: int, notice_s: float = NOTICE_S) -> str:
+        done = run_drill(self._attempt_with(rank), kind, rank, notice_s)
         self._run.news.note(done)
         return done
 

@@ -23,10 +23,14 @@ logger = logging.getLogger(__name__)
 
 def room_for_state() -> int:
     """The most state that this node should hold. It is in memory up to three times while it is handed on."""
+    return available_memory() // 4
+
+
+def available_memory() -> int:
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # psutil does not see a container's limit
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) // 2)
-    return available // 4
+    return available
 
 
 class Archive:

@@ -41,7 +41,13 @@ class Gpus:
         self._failure: str | None = None
         self._busy_since_s: float | None = None
         self._closed = threading.Event()
-        threading.Thread(target=self._run, name="raywatch-gpus", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="raywatch-gpus", daemon=True)
+        self._thread.start()
+
+    @property
+    def ended(self) -> bool:
+        """No further readings will come, as on a node with no driver."""
+        return not self._thread.is_alive()
 
     def readings(self, ids: Sequence[str]) -> tuple[GpuReading, ...]:
         """The GPUs named as in CUDA_VISIBLE_DEVICES. One without fresh numbers appears only if it has had errors."""

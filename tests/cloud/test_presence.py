@@ -14,10 +14,10 @@ def machine(server, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.delenv("GCE_METADATA_HOST", raising=False)
     monkeypatch.setattr(presence, "LINK_LOCAL_HOST", server.host)
-    monkeypatch.setattr(presence, "_PRODUCT_NAME", tmp_path / "product_name")
+    monkeypatch.setattr(presence, "_FIRMWARE", tmp_path)
 
 
-@pytest.mark.parametrize("product", [None, b"PowerEdge R750\n", b"\xff\xfe"])
+@pytest.mark.parametrize("product", [None, b"PowerEdge R750\n", b"\xff\xfe", b"Virtual Machine\n"])
 def test_nothing_is_sent_from_other_machines(product, server, tmp_path):
     if product:
         (tmp_path / "product_name").write_bytes(product)
@@ -25,11 +25,21 @@ def test_nothing_is_sent_from_other_machines(product, server, tmp_path):
     assert not server.requests
 
 
-def test_only_a_spot_vm_is_warned(server, tmp_path):
-    (tmp_path / "product_name").write_text("Google Compute Engine\n")
-    assert "raywatch notices gce" in presence.missing_watcher()
+@pytest.mark.parametrize(
+    ("cloud", "file", "text"),
+    [
+        ("gce", "product_name", "Google Compute Engine"),
+        ("aws", "sys_vendor", "Amazon EC2"),
+        ("aws", "bios_version", "4.11.amazon"),
+        ("azure", "chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77"),
+    ],
+)
+def test_only_a_spot_vm_is_warned(server, tmp_path, cloud, file, text):
+    (tmp_path / file).write_text(f"{text}\n")
+    assert f"raywatch notices {cloud}" in presence.missing_watcher()
+    server.spot = False
     server.set_gce("scheduling/preemptible", "FALSE")
-    assert presence.missing_watcher() is None
+    assert presence.missing_watcher() is None and presence.inspect() == presence.Presence(cloud, False, False)
 
 
 def test_a_failing_metadata_server_gives_no_warning(server, monkeypatch):

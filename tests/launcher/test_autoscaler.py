@@ -53,6 +53,7 @@ def start_autoscaled_head(cluster):
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "TESTBED_FORK_SERVER": "",  # A forked worker is no child of its raylet, and would outlive it.
         # Ray never learns of the loss, so only a request that shuns the lost node by label can bring a new one.
         "RAY_health_check_failure_threshold": "1000000",
     }

@@ -1,0 +1,1 @@
+"""`raywatch check`: a minute's trial of a real cluster."""
