@@ -180,7 +180,7 @@ class WatchedController(Commands, TrainController):
 
     async def _start_group(self, group: SeatedGroup) -> None:
         run, attempt = self._run, group.attempt
-        resuming = start_task(in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.holders))
+        resuming = start_task(in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.number))
         reported = await in_thread(self._checkpoints.choose, self._checkpoint_manager)
         run.supervisor.saves.available = reported.path is not None
         await run.call(attempt.gather(group.rank_workers, note_error))

@@ -39,7 +39,7 @@ class Restart:
         if verdict.cut and (peer := self.nodes.get(verdict.cut[0])) and (node := self.nodes.get(verdict.cut[1])):
             self.nodes.shun_until_reachable(node, peer)
 
-        safe_step, note = await self.end(attempt, verdict, step_s)
+        safe_step = await self.end(attempt, verdict, step_s)
         if verdict.cause is Cause.PROCESS_KILLED and not verdict.raised:
             # Only Ray knows if it was its own memory monitor that killed, and it says so a moment later.
             for view, now in zip(referee.snapshot.ranks, attempt.views(), strict=True):
@@ -47,8 +47,6 @@ class Restart:
             verdict = judge_exits(referee.snapshot, referee.limits) or verdict
         action = "restart" if verdict.remedy is not Remedy.MOVE else "move" if verdict.ranks else "resize"
         self.incidents.begin(verdict, attempt, action, referee.stacks(), noticed_at)
-        if note:
-            self.incidents.amend(note=note)
         reason = self.lessons.learn(attempt, verdict, safe_step, self.saves.count, step_s)
         if (failure := attempt.failure(verdict.ranks[0] if verdict.ranks else None)) and failure.lasting:
             reason = reason or "another attempt would fail in the same way"  # Whatever `max_failures` allows.
@@ -56,17 +54,17 @@ class Restart:
             self.incidents.give_up(reason)
         return verdict, reason
 
-    async def end(self, attempt: Attempt, verdict: Verdict | None, step_s: float) -> tuple[int, str]:
-        """With no verdict, the workers have finished. Returns the step to resume from, and the rescue's note."""
+    async def end(self, attempt: Attempt, verdict: Verdict | None, step_s: float) -> int:
+        """With no verdict, the workers have finished. Returns the step to resume from."""
         started, attempt.stage = attempt.stage is Stage.TRAINING, Stage.OVER
-        safe_step, why, note = await self._rescue(attempt, verdict, step_s) if verdict and started else (0, "", "")
+        safe_step, why = await self._rescue(attempt, verdict, step_s) if verdict and started else (0, "")
         await self.cast.clear(attempt.seats)
         if started:
             self.news.journal.emit("attempt_ended", attempt=attempt.number, step=attempt.step)
         if attempt.under_way_at or verdict is None:
             self.settle(attempt)
         self.incidents.why_redone = self.incidents.why_redone or why
-        return safe_step, note
+        return safe_step
 
     def settle(self, attempt: Attempt) -> None:
         """The attempt has taken its first step, which closes the incidents before it."""
@@ -75,11 +73,16 @@ class Restart:
         attempt.settled, began = True, attempt.under_way_at
         if began:
             self.lessons.restart_s = 1 + attempt.running_s - (time.time() - began)
+        for note in self.keeper.take_notes():
+            if self.incidents.open:
+                self.incidents.amend(note="\n".join(filter(None, [self.incidents.open[-1].note, note])))
+            else:
+                self.news.note(note)
         self.incidents.note_size(len(attempt.workers), self.keeper.global_batch_size)
         self.incidents.close(began, max(worker.vitals.position.start_step for worker in attempt.workers))
 
-    async def _rescue(self, attempt: Attempt, verdict: Verdict, step_s: float) -> tuple[int, str, str]:
-        """Returns the step, why steps will be redone if they will, and a note."""
+    async def _rescue(self, attempt: Attempt, verdict: Verdict, step_s: float) -> tuple[int, str]:
+        """Returns the step, and why steps will be redone if they will."""
         reachable = [
             rank
             for rank, worker in enumerate(attempt.workers)
@@ -91,8 +94,8 @@ class Restart:
         try:
             rescue = await in_thread(self.keeper.rescue, reachable, blamed, patience_s)
         except Exception as error:
-            return 0, f"the state could not be rescued ({error!r})", ""
+            return 0, f"the state could not be rescued ({error!r})"
         if self.keeper.tracked:
-            return rescue.step or 0, rescue.why, rescue.note
+            return rescue.step or 0, rescue.why
         why = "the function resumes from its last reported checkpoint" if self.saves.count else "nothing was saved"
-        return 0, why, ""
+        return 0, why

@@ -26,16 +26,26 @@ def wait_for(event: torch.cuda.Event, deadline: float) -> None:
         time.sleep(0.0001)
 
 
+def _bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
 class SideStream:
     def __init__(self, devices: set[torch.device]) -> None:
+        self._home = min(devices, key=lambda device: device.index)
         self._streams = {device: torch.cuda.Stream(device) for device in devices}
-        self._staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
+        with torch.cuda.device(self._home):
+            self._staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
         self._lock = threading.Lock()
         self._last: torch.cuda.Event | None = None
         for device in devices:
             warm_up = torch.zeros(1, device=device)
             self.drain()
             self.copy(warm_up, torch.empty(1), time.monotonic() + 600)
+
+    def adopt_thread(self) -> None:
+        """The current device belongs to the thread. On one that has set none, CUDA would open a context on GPU 0."""
+        torch.cuda.set_device(self._home)
 
     def drain(self) -> None:
         """Waits for the compute streams. Only the training thread may."""
@@ -62,8 +72,8 @@ class SideStream:
             target = target.permute(order)
             host = target if target.is_contiguous() else torch.empty(target.shape, dtype=target.dtype)
             with torch.cuda.stream(stream):
-                flat = source.permute(order).contiguous().view(-1).view(torch.uint8)
-                parts = host.view(-1).view(torch.uint8).split(STAGING_BYTES)
+                flat = _bytes(source.permute(order).resolve_conj().resolve_neg().contiguous())
+                parts = _bytes(host).split(STAGING_BYTES)
                 for part, into in zip(flat.split(STAGING_BYTES), parts, strict=True):
                     staging = self._staging[: len(part)]
                     staging.copy_(part, non_blocking=True)

@@ -1,23 +1,47 @@
 """All of a rank's tracked objects together."""
 
+import operator
 import time
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from raywatch.state import leftovers
 from raywatch.state.cuda import SideStream, wait_for
-from raywatch.state.objects import Capture, TrackedOptimizer, adapt
-from raywatch.state.snapshot import LoaderState, Position, Snapshot
-from raywatch.state.tensors import Array, HostCopy, dumps, is_dense, is_finite, leaves, loads, plain, to_tensors
+from raywatch.state.fingerprints import Reading, WriteWatch
+from raywatch.state.objects import TrackedModule, TrackedObject, TrackedOptimizer, adapt
+from raywatch.state.pickles import Dump, Elsewhere, fill, is_plain, loads
+from raywatch.state.snapshot import Position, Snapshot
+from raywatch.state.tensors import (
+    Array,
+    HostCopy,
+    Path,
+    bare,
+    is_dense,
+    is_finite,
+    leaves,
+    plain,
+    to_bytes,
+    to_tensors,
+    walk,
+)
+
+SMALL_BYTES = 4 << 20
+"""So much of one object's tensors is pickled at every step. Past that, all but tiny tensors count as large."""
+TINY_BYTES = 16 << 10
 
 
-class Mark(NamedTuple):
-    """A boundary, with the small state as it was there."""
+class Capture(NamedTuple):
+    """A rank's state at a boundary. Valid only until the next update."""
 
     position: Position
-    own: dict[str, Any]
-    loader: LoaderState | None
+    own: bytes
+    large: dict[Path, Tensor]
+    """The tensors whose values `own` leaves out."""
+    reading: Reading
     events: list[torch.cuda.Event]
 
 
@@ -25,21 +49,33 @@ class Spoilt(Exception):
     """The state cannot be had. The message is a clause that says why."""
 
 
+class NotFinite(Spoilt):
+    pass
+
+
+WRITTEN_OUTSIDE = "the loop changes the weights outside an optimizer's step"
+
+
 class Group:
     def __init__(self, objects: dict[str, Any]) -> None:
         if not objects:
             raise TypeError("raywatch.track needs something to track, as in track(model=model, optimizer=optimizer)")
-        self._objects = {name: adapt(name, target) for name, target in objects.items()}
-        optimizers = {name: each for name, each in self._objects.items() if isinstance(each, TrackedOptimizer)}
-        self._classes = {name: type(each.target).__name__ for name, each in optimizers.items()}
-        self.steppers = [stepper for each in optimizers.values() for stepper in each.steppers()]
-        states = {name: each.current() for name, each in self._objects.items()}
+        self.objects: dict[str, TrackedObject] = {name: adapt(name, target) for name, target in objects.items()}
+        self.names = tuple(self.objects)
+        self.optimizers = {name: each for name, each in self.objects.items() if isinstance(each, TrackedOptimizer)}
+        self._classes = {name: type(each.target).__name__ for name, each in self.optimizers.items()}
+        self.leftovers = leftovers.Leftovers(self.objects)
+        if self.leftovers.needed:
+            self.objects[leftovers.NAME] = self.leftovers
+        self.steppers = [stepper for each in self.optimizers.values() for stepper in each.steppers()]
+        states = {name: each.current() for name, each in self.objects.items()}
         self.devices = {leaf.device for leaf in leaves(states) if isinstance(leaf, Tensor) and leaf.is_cuda}
         self.side: SideStream | None = None
+        self._watch = WriteWatch()
         self._infinite_by_design = set(self._non_finite(states))
-        for name, each in self._objects.items():
+        for name, each in self.objects.items():
             try:
-                dumps(each.capture().own, HostCopy(None, 0))
+                Dump([each.own(), each.shared()])
             except Exception as error:
                 raise TypeError(
                     f"raywatch.track: the state of {name} cannot be pickled ({error}). "
@@ -47,48 +83,66 @@ class Group:
                 ) from error
 
     def size(self) -> int:
-        tensors = {id(leaf): leaf for each in self._objects.values() for leaf in leaves(each.current())}
+        tensors = {id(leaf): leaf for each in self.objects.values() for leaf in leaves(each.current())}
         return sum(leaf.nbytes for leaf in tensors.values() if isinstance(leaf, Tensor) and is_dense(leaf))
 
     def refresh(self) -> None:
-        for each in self._objects.values():
+        for each in self.objects.values():
             each.refresh()
 
-    def capture(self, position: Position, loader: LoaderState | None) -> tuple[Mark, dict[str, Capture]]:
-        captures = {name: each.capture() for name, each in self._objects.items()}
-        own = {name: capture.own for name, capture in captures.items()}
-        return Mark(position, own, loader, self.side.record() if self.side else []), captures
+    def capture(self, position: Position) -> Capture:
+        own = {name: each.own() for name, each in self.objects.items()}
+        dump = Dump(own)
+        large = dict(_large(own)) if sum(tensor.nbytes for tensor in dump.tensors) > SMALL_BYTES else {}
+        if large:  # A tensor under two keys is large under both.
+            ids = {id(tensor) for tensor in large.values()}
+            large = {path: leaf for path, leaf in walk(own) if id(leaf) in ids}
+        pickled = dump.finish({id(tensor) for tensor in large.values()})
+        watched = [tensor for each in self.objects.values() for tensor in each.watched()]
+        for path, tensor in large.items():
+            if self.objects[path[0]].changes_in_step or tensor.is_inference():
+                large[path] = bare(tensor).clone()
+            else:
+                watched.append(tensor)
+        return Capture(position, pickled, large, self._watch.read(watched), self.side.record() if self.side else [])
 
-    def pickle_own(self, mark: Mark, timeout_s: float) -> bytes:
-        deadline = time.monotonic() + timeout_s
-        for event in mark.events:
-            wait_for(event, deadline)
-        return dumps(mark.own, HostCopy(self.side, deadline))
-
-    def copy(self, mark: Mark, captures: dict[str, Capture], timeout_s: float, reuse: Any = None) -> Snapshot:
+    def copy(self, capture: Capture, timeout_s: float, reuse: Any = None) -> Snapshot:
         """The whole state in host memory. The caller sees to it that no update runs meanwhile."""
-        to_host = HostCopy(self.side, time.monotonic() + timeout_s, reuse)
-        common = self.pickle_own(mark, timeout_s)
-        states = {name: plain(each.complete(captures[name]), to_host) for name, each in self._objects.items()}
-        for name, capture in captures.items():
-            if capture.spoilt():
-                raise Spoilt(f"{name} was changed outside an optimizer's step")
-        return Snapshot(mark.position, states, self._classes, common, {})
+        deadline = time.monotonic() + timeout_s
+        for event in capture.events:
+            wait_for(event, deadline)
+        to_host = HostCopy(self.side, deadline, reuse)
+        own = fill(loads(capture.own, on_device=False), lambda path, _: capture.large[path])
+        shared = {name: each.shared() for name, each in self.objects.items()}
+        states = {name: plain(each.complete(own[name], shared[name]), to_host) for name, each in self.objects.items()}
+        if not states.get(leftovers.NAME, True):
+            del states[leftovers.NAME]
+        if capture.reading.written() or capture.reading.differs_from(to_host):
+            raise Spoilt(WRITTEN_OUTSIDE)
+        # A module takes its parameters' values into the tensors that it has, so only odd ones need more than those.
+        for name, each in self.objects.items():
+            if isinstance(each, TrackedModule):
+                shared[name] = {key: value for key, value in shared[name].items() if not is_dense(value)}
+        in_files = {id(leaf) for _, leaf in walk(shared) if isinstance(leaf, Tensor)}
+        exact = Dump(shared).finish(in_files, lambda tensors: to_bytes([to_host.once(each) for each in tensors]))
+        return Snapshot(capture.position, states, self._classes, capture.own, {}, exact)
 
-    def require_finite(self, snapshot: Snapshot) -> None:
-        for name, key in self._non_finite(snapshot.states):
+    def require_finite(self, states: dict[str, Any]) -> None:
+        for name, key in self._non_finite(states):
             if (name, key) not in self._infinite_by_design:
-                raise Spoilt(f"{name} ({key}) held values that are not finite")
+                raise NotFinite(f"{name} ({key}) held values that are not finite")
 
     def require_alike(self, snapshot: Snapshot) -> None:
-        found = [f"{name} was not tracked before" for name in self._objects if name not in snapshot.states]
-        found += [f"{name} is no longer tracked" for name in snapshot.states if name not in self._objects]
-        for name, each in self._objects.items():
+        saved = [name for name in snapshot.states if name != leftovers.NAME]
+        found = [f"{name} was not tracked before" for name in self.names if name not in saved]
+        found += [f"{name} is no longer tracked" for name in saved if name not in self.names]
+        for name in (name for name in self.names if name in saved):
             before, now = snapshot.optimizers.get(name), self._classes.get(name)
-            if name in snapshot.states and before != now:
+            if before != now:
                 found.append(f"{name} was {before or 'no optimizer'} and is now {now or 'no optimizer'}")
-            elif name in snapshot.states:
-                found += [f"{name}: {what}" for what in each.differences(to_tensors(snapshot.states[name]))]
+            else:
+                differences = self.objects[name].differences(to_tensors(snapshot.states[name]))
+                found += [f"{name}: {what}" for what in differences]
         if found:
             more = f"; and {len(found) - 10} more" if len(found) > 10 else ""
             raise ValueError(
@@ -96,17 +150,40 @@ class Group:
                 f"{more}. Nothing was overwritten. Give the run another name with RunConfig(name=...)"
             )
 
-    def restore(self, snapshot: Snapshot, own: bytes | None) -> None:
-        owns = loads(own or snapshot.common)
-        for name, each in self._objects.items():
-            each.restore(to_tensors(snapshot.states[name]), owns[name])
+    def restore(self, snapshot: Snapshot, own: dict[str, Any]) -> None:
+        """`own` is this rank's part, in which the large tensors that all ranks share are still to be filled in."""
+        states = to_tensors(snapshot.states)
+
+        def from_files(path: Path, tensor: Elsewhere) -> Tensor:
+            return tensor.place(reduce(operator.getitem, path, states))
+
+        exact = fill(loads(snapshot.exact), from_files) if snapshot.exact else {}
+        for name, each in self.objects.items():
+            if name in own:
+                shared = states.get(name)
+                if isinstance(each, TrackedModule):
+                    shared = {**shared, **exact.get(name, {})}
+                elif isinstance(each, TrackedOptimizer):
+                    shared = exact.get(name) or each.own_copy(shared)
+                each.restore(fill(own[name], from_files, (name,)), shared)
         self.refresh()
 
     def _non_finite(self, states: dict[str, Any]) -> list[tuple[str, str]]:
         return [
             (name, key)
-            for name, each in self._objects.items()
-            for key, value in each.weights(states[name])
+            for name, each in self.objects.items()
+            for key, value in each.weights(states.get(name, {}))
             if isinstance(value, (Array, Tensor))
             and not is_finite(value.tensor() if isinstance(value, Array) else value)
         ]
+
+
+def _large(own: dict[str, Any]) -> Iterator[tuple[Path, Tensor]]:
+    for name, tree in own.items():
+        room = SMALL_BYTES
+        for path, leaf in walk(tree, (name,)):
+            if isinstance(leaf, Tensor) and is_plain(leaf):
+                if leaf.nbytes <= max(room, TINY_BYTES):
+                    room -= leaf.nbytes
+                else:
+                    yield path, leaf

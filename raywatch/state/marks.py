@@ -6,10 +6,14 @@ four strides later, and the memory grows only with the logarithm of the steps.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
-from raywatch.state.group import Mark
-from raywatch.state.snapshot import Key
+from raywatch.state.left import LargeValue, LeftFiles
+from raywatch.state.snapshot import Key, Own
+
+PINNED_SAVES = 4
 
 
 def stride_for(steps: float) -> int:
@@ -17,21 +21,46 @@ def stride_for(steps: float) -> int:
     return 1 << max(0, math.ceil(steps) - 1).bit_length()
 
 
+class Mark(NamedTuple):
+    """A boundary, with the rank's own state as it was there."""
+
+    key: Key
+    own: Own
+    large: dict[str, LargeValue]
+
+    def whole(self) -> Own:
+        return self.own._replace(large={label: value.path.read_bytes() for label, value in self.large.items()})
+
+
 class Marks:
-    def __init__(self) -> None:
-        self._by_stride: dict[int, deque[Mark]] = defaultdict(lambda: deque(maxlen=2))
-        self._edges: deque[Mark] = deque(maxlen=8)
-        self.newest: Key | None = None
+    """Each mark is also left in a file, if there are `files`. One thread adds, and any may find."""
+
+    def __init__(self, files: LeftFiles | None = None, on_error: Callable[[OSError], None] | None = None) -> None:
+        self._files, self._on_error = files, on_error
+        self._slots: dict[str, Mark] = {}
+        self._turns: Counter[object] = Counter()
+        self.newest: Mark | None = None
 
     def add(self, mark: Mark) -> None:
-        step = mark.position.step
-        self._by_stride[step & -step].append(mark)
-        self.newest = mark.position.key
+        step = mark.key[0]
+        self._put(step & -step, 2, mark)
+        self.newest = mark
 
-    def pin(self, mark: Mark) -> None:
-        self._edges.append(mark)
+    def pin(self, for_save: bool = False) -> None:
+        """Remembers the newest mark for longer: it is at an epoch's edge, or rank 0 may take a checkpoint there."""
+        if self.newest is not None:
+            self._put("save" if for_save else "edge", 2 * PINNED_SAVES, self.newest)
 
     def find(self, key: Key) -> Mark | None:
-        step = key[0]
-        candidates = (*self._edges, *self._by_stride.get(step & -step, ()))
-        return next((mark for mark in reversed(candidates) if mark.position.key == key), None)
+        return next((mark for mark in list(self._slots.values()) if mark.key == key), None)
+
+    def _put(self, kind: object, places: int, mark: Mark) -> None:
+        slot = f"{kind}.{self._turns[kind] % places}"
+        self._turns[kind] += 1
+        if self._files is not None:
+            try:
+                self._files.write(slot, *mark)
+            except OSError as error:
+                if self._on_error is not None:
+                    self._on_error(error)
+        self._slots[slot] = mark

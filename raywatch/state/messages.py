@@ -1,6 +1,8 @@
 """What the keeper and the workers say to each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from raywatch.state.snapshot import Key, Own, Position, Snapshot
 
@@ -20,8 +22,45 @@ class Resume:
 
 @dataclass(frozen=True)
 class Hello:
+    """The rank's seeds from `key` on."""
+
+    key: Key
     seeds: dict[str, int]
     global_batch_size: int | None = None
+
+
+class Weights(NamedTuple):
+    """A fingerprint of a module's parameters or an optimizer's state."""
+
+    structure: int
+    """A hash of the tensors' names and shapes."""
+    rows: Any
+    """From `fingerprints.summarize`."""
+    tolerances: Any
+    names: tuple[str, ...]
+    """Only rank 0 sends them."""
+    role: str
+    """"ddp" or "trained" for a module with parameters that a tracked optimizer steps, else "module" or "optimizer"."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the ranks compare now and then. It also takes a rank's own state off its node."""
+
+    key: Key
+    own: Own
+    tracked: tuple[str, ...]
+    weights: dict[str, Weights]
+    checksums: dict[str, int]
+    """Of each large tensor in the rank's own state."""
+    waits: bool
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What the incident must say of the state that a rank started from."""
+
+    note: str
 
 
 @dataclass(frozen=True)
@@ -51,6 +90,8 @@ class Written:
     common: bytes
     files: dict[str, dict]
     write_s: float
+    exact: bytes | None = None
+    metrics: Mapping[str, Any] | None = None
 
 
 # From the keeper to a worker.
@@ -63,9 +104,21 @@ class Received:
 
 @dataclass(frozen=True)
 class Save:
-    """Take a checkpoint at the next step that is a multiple of `stride`, a power of two."""
+    """Rank 0 takes a checkpoint at the next multiple of `stride`, a power of two. The others remember such steps."""
 
     stride: int
+    number: int = 0
+    """A request is repeated until it is seen to be met, and counts once."""
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The answer to the ranks' `Sample`s of one boundary."""
+
+    key: Key
+    alike: frozenset[str]
+    """The large tensors that were the same on all ranks."""
+    refusal: str | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +146,11 @@ class Give:
     live: bool
     timeout_s: float
     to_storage: bool = False
+
+
+@dataclass(frozen=True)
+class GiveLast:
+    """Answered with the `Snapshot` that rank 0 took when its function returned, or with a clause that says why not."""
 
 
 # Answers.

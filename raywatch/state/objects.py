@@ -1,13 +1,12 @@
 """How each kind of tracked object is captured at a boundary, completed into a state, and restored.
 
-A capture is taken on every rank at every step, so it copies only what is small and may change before the next update.
-Parameters and optimizer tensors stay where they are until a checkpoint or a rescue needs them.
+An object has a part that is the rank's own, which is pickled on every rank at every step, and a part that all ranks
+share: parameters and optimizer tensors. Those stay where they are until a checkpoint or a rescue needs them.
 """
 
-import copy
-from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +14,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from raywatch.state.tensors import Elsewhere, is_dense, leaves, place, plain, rebuild
-
-OWN_BYTES = 4 << 20
-"""So much of one object's tensors is kept for each rank. Past that, all but tiny tensors count as replicated."""
-TINY_BYTES = 16 << 10
+from raywatch.state.refill import refill
+from raywatch.state.tensors import is_dense, leaves, rebuild
 
 _SHARDED = {
     "DTensor",
@@ -31,21 +27,11 @@ _SHARDED = {
 }
 
 
-class Capture(NamedTuple):
-    own: Any
-    large: Any = None
-    watched: Sequence[Tensor] = ()
-    """Tensors that were not copied. If torch has counted a write to one since, the capture is spoilt."""
-    versions: Sequence[int] = ()
-
-    def spoilt(self) -> bool:
-        return any(tensor._version != version for tensor, version in zip(self.watched, self.versions, strict=True))
-
-
 class TrackedObject:
     """Anything with `state_dict` and `load_state_dict`."""
 
-    copies_large = False
+    changes_in_step = False
+    """Its large tensors may be written at any time, so they are cloned at each boundary."""
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -56,33 +42,20 @@ class TrackedObject:
     def refresh(self) -> None:
         """Forgets what was cached about the object's structure."""
 
-    def capture(self) -> Capture:
-        large: list[Tensor] = []
-        watched: list[Tensor] = []
-        room = OWN_BYTES
+    def own(self) -> Any:
+        return self.current()
 
-        def take(value: Any) -> Any:
-            nonlocal room
-            if not isinstance(value, Tensor):
-                return copy.deepcopy(value)
-            size = value.nbytes if is_dense(value) else 0
-            if size <= max(room, TINY_BYTES):
-                room -= size
-                return (value.detach() if value.requires_grad else value).clone()
-            if self.copies_large or value.is_inference():
-                large.append(value.detach().clone())
-            else:
-                large.append(value.detach())
-                watched.append(large[-1])
-            return Elsewhere(value.device.type)
+    def shared(self) -> Any:
+        """Valid only until the next update."""
+        return None
 
-        own = rebuild(self.current(), take)
-        return Capture(own, large, watched, [tensor._version for tensor in watched])
+    def watched(self) -> list[Tensor]:
+        """The shared tensors that a loop might write outside an optimizer's step."""
+        return []
 
-    def complete(self, capture: Capture) -> Any:
-        """The whole state as it was at the capture. Valid only until the next update."""
-        large = iter(capture.large)
-        return rebuild(capture.own, lambda leaf: next(large) if isinstance(leaf, Elsewhere) else leaf)
+    def complete(self, own: Any, shared: Any) -> Any:
+        """The state as `<name>.pt` has it."""
+        return own
 
     def weights(self, state: Any) -> Iterator[tuple[str, Any]]:
         """The parts of a state that must be finite. Elsewhere infinity is usual: a mask, the best loss so far."""
@@ -91,21 +64,23 @@ class TrackedObject:
     def differences(self, state: Any) -> list[str]:
         return []
 
-    def restore(self, state: Any, own: Any) -> None:
-        self.target.load_state_dict(_merge(own, state))
+    def restore(self, own: Any, shared: Any) -> None:
+        self.target.load_state_dict(own)
 
 
 class TrackedDict(TrackedObject):
-    copies_large = True
+    changes_in_step = True
 
     def current(self) -> Any:
         return dict(self.target)
 
-    def restore(self, state: Any, own: Any) -> None:
-        _refill(self.target, _merge(own, state), set())
+    def restore(self, own: Any, shared: Any) -> None:
+        refill(self.target, own)
 
 
 class TrackedModule(TrackedObject):
+    changes_in_step = True
+
     def __init__(self, target: nn.Module) -> None:
         super().__init__(target)
         self.refresh()
@@ -121,35 +96,35 @@ class TrackedModule(TrackedObject):
         }
         self._keys = list(entries)
         self._parameters = {key: value for key, value in entries.items() if isinstance(value, nn.Parameter)}
-        self._watched = [value for value in self._parameters.values() if not value.is_inference()]
-        self._has_extras = any(key not in self._parameters and id(entries[key]) not in homes for key in entries)
-        self._small, self._large, room = [], [], OWN_BYTES
-        for key, value in entries.items():
-            if id(value) in homes:
-                size = value.nbytes if is_dense(value) else 0
-                if size <= max(room, TINY_BYTES):
-                    room -= size
-                    self._small.append((key, *homes[id(value)]))
-                else:
-                    self._large.append((key, *homes[id(value)]))
+        self._watched: list[Tensor] = [
+            value for value in self._parameters.values() if is_dense(value) and not value.is_inference()
+        ]
+        self._buffers = {key: homes[id(value)] for key, value in entries.items() if id(value) in homes}
 
     def current(self) -> dict[str, Any]:
         return {self._bare(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
 
-    def capture(self) -> Capture:
-        own, large = _clone_buffers(self._small), _clone_buffers(self._large)
-        if self._has_extras:
-            for key, value in self.current().items():
-                if key not in own and key not in large and key not in self._parameters:
-                    (large if isinstance(value, Tensor) else own)[key] = rebuild(value, _private)
-        return Capture(own, large, self._watched, [parameter._version for parameter in self._watched])
+    def own(self) -> Any:
+        if len(self._keys) == len(self._parameters) + len(self._buffers):
+            return {key: home[name] for key, (home, name) in self._buffers.items()}
+        return {key: value for key, value in self.current().items() if key not in self._parameters}
 
-    def complete(self, capture: Capture) -> Any:
-        entries = {**self._parameters, **capture.large, **capture.own}
+    def shared(self) -> Any:
+        return self._parameters
+
+    def watched(self) -> list[Tensor]:
+        return self._watched
+
+    def complete(self, own: Any, shared: Any) -> Any:
+        entries = {**shared, **own}
         return {key: entries[key] for key in self._keys}
 
     def weights(self, state: Any) -> Iterator[tuple[str, Any]]:
         return ((key, state[key]) for key in self._parameters if key in state)
+
+    @property
+    def synchronised(self) -> bool:
+        return any(isinstance(module, DistributedDataParallel) for module in self.target.modules())
 
     def differences(self, state: Any) -> list[str]:
         if not isinstance(state, dict):
@@ -164,11 +139,17 @@ class TrackedModule(TrackedObject):
                 found.append(f"{key} had shape {list(before or ())} and now has {list(after or ())}")
         return found
 
-    def restore(self, state: Any, own: Any) -> None:
-        entries = self.target.state_dict()  # for its keys and its version metadata
+    def restore(self, own: Any, shared: Any) -> None:
+        saved = {**shared, **own}
+        # A module may have put another tensor in a buffer's place, which a copy into the first one would not undo.
+        buffers = {key: home[name] for key, (home, name) in self._buffers.items() if key in own}
+        moved = {key: own[key].to(buffer.device) for key, buffer in buffers.items()}
+        for key, value in refill(buffers, moved).items():
+            home, name = self._buffers[key]
+            home[name] = saved[key] = value
+        entries = self.target.state_dict(keep_vars=True)  # for its keys and its version metadata
         for key in entries:
-            bare = self._bare(key)
-            entries[key] = own[bare] if bare in own else state[bare]
+            entries[key] = saved[self._bare(key)]
         self.target.load_state_dict(entries)
 
     def _bare(self, key: str) -> str:
@@ -189,11 +170,19 @@ class TrackedOptimizer(TrackedObject):
         nested = [self.target, getattr(self.target, "optimizer", None), getattr(self.target, "base_optimizer", None)]
         return [each for each in nested if isinstance(each, Optimizer) and "_optimizer_step_pre_hooks" in vars(each)]
 
-    def capture(self) -> Capture:
-        return Capture([rebuild({**group, "params": None}, _private) for group in self.target.param_groups])
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
 
-    def complete(self, capture: Capture) -> Any:
-        return self._with_groups(self.current(), capture.own)
+    def own(self) -> Any:
+        return [{**group, "params": None} for group in self.target.param_groups]
+
+    def shared(self) -> Any:
+        state = self.current()
+        return {**state, "param_groups": [{"params": group["params"]} for group in state["param_groups"]]}
+
+    def complete(self, own: Any, shared: Any) -> Any:
+        pairs = zip(shared["param_groups"], own, strict=True)
+        return {**shared, "param_groups": [{**group, "params": saved["params"]} for saved, group in pairs]}
 
     def weights(self, state: Any) -> Iterator[tuple[str, Any]]:
         return ((f"state {index}", leaf) for index, entry in state.get("state", {}).items() for leaf in leaves(entry))
@@ -203,14 +192,62 @@ class TrackedOptimizer(TrackedObject):
         after = [len(group["params"]) for group in self.target.param_groups]
         return [] if before == after else [f"its groups held {before} parameters and now hold {after}"]
 
-    def restore(self, state: Any, own: Any) -> None:
-        # An optimizer adopts the tensors it is given, and these may be read-only shared memory.
-        self.target.load_state_dict(self._with_groups(rebuild(state, _private), own))
+    def own_copy(self, state: Any) -> Any:
+        """For a checkpoint that has no strides: an optimizer's tensor lies in memory as its parameter does."""
+        indices = (index for group in state["param_groups"] for index in group["params"])
+        parameters = dict(zip(indices, self.parameters(), strict=True))
 
-    @staticmethod
-    def _with_groups(state: dict, groups: list[dict]) -> dict:
-        pairs = zip(state["param_groups"], groups, strict=True)
-        return {**state, "param_groups": [{**group, "params": saved["params"]} for saved, group in pairs]}
+        def like(parameter: Tensor | None, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if parameter is None or parameter.shape != value.shape or not is_dense(value) or not is_dense(parameter):
+                return value.clone()
+            return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+        entries = {
+            key: rebuild(each, partial(like, parameters.get(key))) for key, each in state.get("state", {}).items()
+        }
+        return {key: entries if key == "state" else rebuild(each, partial(like, None)) for key, each in state.items()}
+
+    def restore(self, own: Any, shared: Any) -> None:
+        state, live = self.complete(own, shared), getattr(self.target, "state", None)
+        holder = next((each for each in self.steppers() if each.state is live), None)
+        if holder is None or type(holder).state_dict is not Optimizer.state_dict:
+            self.target.load_state_dict(state)
+            return
+        # torch's loading casts all state to the parameter's dtype, and takes text and objects apart as iterables.
+        # So it gets only what it can digest, and the exact state is put in afterwards.
+        before = dict(holder.state)
+        digestible = {index: _digestible(entry) for index, entry in state["state"].items()}
+        self.target.load_state_dict({**state, "state": digestible})
+        indices = (index for group in state["param_groups"] for index in group["params"])
+        keys = dict(zip(indices, self.parameters(), strict=True))
+        exact = {keys.get(index, index): entry for index, entry in state["state"].items()}
+        for key, entry in exact.items():
+            _follow_device(entry, holder.state.get(key))
+        holder.state.update(refill(before if type(holder).load_state_dict is _LOAD else dict(holder.state), exact))
+
+
+_LOAD = Optimizer.load_state_dict
+
+
+def _digestible(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    kept = (Tensor, int, float, type(None))
+    return {
+        key: value
+        for key, value in entry.items()
+        if isinstance(value, kept) or (type(value) is list and all(isinstance(item, kept) for item in value))
+    }
+
+
+def _follow_device(entry: Any, loaded: Any) -> None:
+    """torch knows on which device each piece of state belongs, also where the run was on another one before."""
+    if isinstance(entry, dict) and isinstance(loaded, dict):
+        for key, value in entry.items():
+            if isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
+                entry[key] = value.to(loaded[key].device)
 
 
 def adapt(name: str, target: Any) -> TrackedObject:
@@ -252,48 +289,3 @@ def _refuse_sharded(name: str, target: Any) -> None:
             f"ray.train.report(checkpoint=...) and resume with ray.train.get_checkpoint(): FaultTolerantTrainer still "
             f"watches and restarts the run"
         )
-
-
-def _clone_buffers(slots: list[tuple[str, dict, str]]) -> dict[str, Any]:
-    if not slots:
-        return {}
-    buffers = [home[name].detach() if home[name].requires_grad else home[name] for _, home, name in slots]
-    return {slot[0]: clone for slot, clone in zip(slots, torch._foreach_clone(buffers), strict=True)}
-
-
-def _private(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-
-
-def _merge(own: Any, state: Any) -> Any:
-    """Puts the donor's large tensors back into a rank's own state."""
-    if isinstance(own, Elsewhere):
-        return place(state, own.device)
-    if not any(isinstance(leaf, Elsewhere) for leaf in leaves(own)):
-        return own
-    if isinstance(own, dict):
-        for key in own:
-            own[key] = _merge(own[key], state.get(plain(key, _private)))
-        return own
-    items = [_merge(item, saved) for item, saved in zip(own, state, strict=True)]
-    return deque(items, own.maxlen) if isinstance(own, deque) else type(own)(items)
-
-
-def _refill(live: Any, saved: Any, filled: set[int]) -> Any:
-    """Restores in place where it can, since an optimizer or a local variable may hold what is inside."""
-    if isinstance(live, Tensor) and isinstance(saved, Tensor):
-        alike = (live.shape, live.dtype, live.layout) == (saved.shape, saved.dtype, saved.layout)
-        if alike and live.is_leaf and not live.is_inference() and id(live) not in filled:
-            filled.add(id(live))  # `dict.fromkeys(names, zero)` starts with one tensor under many keys
-            live.detach().copy_(saved)
-            return live
-    elif isinstance(live, dict) and isinstance(saved, dict):
-        entries = {key: _refill(live.get(key), value, filled) for key, value in saved.items()}
-        live.clear()
-        for key, value in entries.items():
-            live[key] = value
-        return live
-    elif isinstance(live, list) and isinstance(saved, list):
-        live[:] = [_refill(live[i] if i < len(live) else None, value, filled) for i, value in enumerate(saved)]
-        return live
-    return saved

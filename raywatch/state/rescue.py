@@ -20,15 +20,15 @@ class Rescue:
     source: Source
     why: str
     """A clause that says why steps are redone. Empty if the live state was rescued."""
-    note: str = ""
-    """What else the incident should say."""
 
 
 @dataclass(frozen=True)
 class Deadlines:
     first_answer_s: float = 3.0
     other_answers_s: float = 0.5
-    """After the first. A rank that misses it loses only its own small state."""
+    """After the first. The own state of a rank that misses it is read from its node."""
+    left_s: float = 2.0
+    """For that reading."""
     blamed_s: float = 0.03
     last_resort_s: float = 0.3
     """For the blamed ranks, if nobody else has anything."""
@@ -37,6 +37,8 @@ class Deadlines:
     copy_bytes_per_s: float = 50e6
     write_s: float = 60.0
     write_bytes_per_s: float = 10e6
+    last_write_s: float = 120.0
+    """How long storage is tried for a finished run's state, or three checkpoint intervals if that is less."""
 
 
 class Offer(NamedTuple):
@@ -61,7 +63,7 @@ def ask_safely(ask: Ask, rank: int, request: Any) -> "Future[Any]":
         return failed
 
 
-def answers(futures: dict[int, "Future[Any]"]) -> dict[int, Any]:
+def answers(futures: dict[Any, "Future[Any]"]) -> dict[Any, Any]:
     """What has come so far. A worker that has not called `track` answers None."""
     done = {rank: f for rank, f in futures.items() if f.done() and not f.cancelled() and f.exception() is None}
     return {rank: future.result() for rank, future in done.items() if future.result() is not None}

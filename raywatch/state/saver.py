@@ -3,11 +3,12 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
-from raywatch.state.group import Spoilt
+from raywatch.state.group import NotFinite
 from raywatch.state.link import Link
 from raywatch.state.messages import Saving, Say, Written
-from raywatch.state.snapshot import Key, Snapshot
+from raywatch.state.snapshot import Key, Position, Snapshot
 from raywatch.state.store import Store
 
 RECEIPT_TIMEOUT_S = 60
@@ -16,15 +17,18 @@ RECEIPT_TIMEOUT_S = 60
 class Saver:
     """Holds at most two snapshots. If storage is slower than the checkpoints come, the newest waiting one wins."""
 
-    def __init__(self, link: Link, require_finite: Callable[[Snapshot], None]) -> None:
-        self._link, self._require_finite = link, require_finite
+    def __init__(
+        self, link: Link, require_finite: Callable[[Any], None], on_not_finite: Callable[[int, NotFinite], None]
+    ) -> None:
+        self._link, self._require_finite, self._on_not_finite = link, require_finite, on_not_finite
+        self.announced = Position().key
         self._changed = threading.Condition()
         self._waiting: Snapshot | None = None
         self._writing: Snapshot | None = None
         self._received = ""
 
     def announce(self, key: Key) -> None:
-        writing = self._writing
+        writing, self.announced = self._writing, key
         self._link.send(Saving(key, writing.position.key if writing else None))
 
     def submit(self, snapshot: Snapshot) -> None:
@@ -71,10 +75,10 @@ class Saver:
     def _write(self, snapshot: Snapshot) -> None:
         lost = f"no checkpoint at step {snapshot.position.step:,}"
         try:
-            self._require_finite(snapshot)
+            self._require_finite(snapshot.states)
             self._deliver(Store(self._link.storage).write(snapshot, self._link.resume.attempt))
-        except Spoilt as why:
-            self._link.send(Say(f"{lost}: {why}. The earlier checkpoints are kept", "non_finite"))
+        except NotFinite as error:
+            self._on_not_finite(snapshot.position.step, error)
         except Exception as error:
             message = f"{lost}: writing to {self._link.storage.path} failed ({error}). The earlier checkpoints are kept"
             self._link.send(Say(message, "checkpoint_write"))

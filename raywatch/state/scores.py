@@ -25,6 +25,39 @@ class Score(NamedTuple):
         return float(value) if self.order == "max" else -float(value)
 
 
+class Reported:
+    """What a rank has reported of its present weights."""
+
+    def __init__(self, score: Score | None, keep: int, metrics: Mapping[str, Any] | None) -> None:
+        self._score, self._keep = score, keep
+        self._metrics, self._latest = dict(metrics or {}), dict[str, Any]()
+        self._best: list[float] = []
+        self.to_save = False
+        """The weights are among the best so far, or on a rank that does not decide, they may be."""
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        self._latest = dict(metrics)
+        self._metrics = {**self._metrics, **metrics}
+
+    def judge(self, decides: bool) -> bool:
+        """Whether the latest report calls for a checkpoint."""
+        value = self._score.of(self._latest) if self._score else None
+        if decides and value is not None and (len(self._best) < self._keep or value > self._best[-1]):
+            self._best = sorted([*self._best, value], reverse=True)[: self._keep]
+            self.to_save = True
+        elif not decides and self._score is not None:
+            self.to_save = True
+        return self.to_save
+
+    def forget(self) -> None:
+        """The weights are about to change."""
+        if self._metrics or self.to_save:
+            self._metrics, self.to_save = {}, False
+
+    def stored(self) -> dict[str, Any] | None:
+        return storable(self._metrics) or None
+
+
 def storable(metrics: Mapping[Any, Any]) -> dict[str, Any]:
     """The metrics that fit into a manifest."""
     kept = {}

@@ -38,7 +38,7 @@ class Position(NamedTuple):
     def after_batch(self, step: int, samples: int) -> "Position":
         """As `_replace` would, which is too slow for every step."""
         _, epoch, inside, final, loop, planned, batch, before, *rest = self
-        return Position(step, epoch, inside, final, loop, planned, batch + 1, before + samples, *rest)
+        return Position(step, epoch, inside, final, loop, planned, batch + 1, before + samples, *rest)  # type: ignore[arg-type]
 
 
 class LoaderState(NamedTuple):

@@ -5,9 +5,10 @@ import hashlib
 import io
 import json
 import pickle
+import re
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,12 +19,15 @@ import torch
 from raywatch import files
 from raywatch.state.link import Storage
 from raywatch.state.messages import Written
-from raywatch.state.snapshot import LoaderState, Own, Position, Snapshot
+from raywatch.state.snapshot import LoaderState, Older, Own, Position, Snapshot
 from raywatch.state.tensors import to_arrays, to_tensors
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 RANKS = "ranks.pkl"
+UNFINISHED = "unfinished"
+"""An empty file in a folder that is being written or deleted. Without it, no folder is taken for a leftover."""
+_OWN_NAME = re.compile(r"step-(\d{9,})-(?:[0-9a-f]{6}|rescue)-[0-9a-f]{6}")
 _CHUNK = 8 << 20
 
 
@@ -40,6 +44,12 @@ class Manifest:
     optimizers: dict[str, str]
     config: dict[str, str]
     files: dict[str, dict]
+    metrics: Mapping[str, Any] | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        """A copy that the user has made has another name."""
+        return bool(_OWN_NAME.fullmatch(self.name))
 
     @property
     def size(self) -> int:
@@ -48,7 +58,7 @@ class Manifest:
 
 class Store:
     def __init__(self, storage: Storage) -> None:
-        self._filesystem, self._keep = storage.filesystem, storage.keep
+        self._filesystem = storage.filesystem
         self._root = f"{storage.path.rstrip('/')}/raywatch/checkpoints"
 
     def path(self, name: str) -> str:
@@ -59,7 +69,7 @@ class Store:
         began = time.monotonic()
         name = f"step-{snapshot.position.step:09d}-{attempt}-{uuid.uuid4().hex[:6]}"
         try:
-            files.patiently(lambda: files.make_folder(self._filesystem, self.path(name)))
+            files.write(self._filesystem, f"{self.path(name)}/{UNFINISHED}", b"")
             written = {
                 f"{key}.pt": files.patiently(partial(self._save, to_tensors(state), f"{self.path(name)}/{key}.pt"))
                 for key, state in snapshot.states.items()
@@ -67,11 +77,18 @@ class Store:
         except Exception:
             self.delete(name)
             raise
-        return Written(name, snapshot.position, snapshot.optimizers, snapshot.common, written, time.monotonic() - began)
+        about = snapshot.position, snapshot.optimizers, snapshot.common
+        return Written(name, *about, written, time.monotonic() - began, snapshot.exact, snapshot.metrics)
 
     def commit(self, written: Written, ranks: dict[int, Own], config: dict[str, str], serial: int) -> Manifest:
-        owns = {rank: (own.state, own.seeds, own.loader and tuple(own.loader)) for rank, own in ranks.items()}
-        content = pickle.dumps({"common": written.common, "ranks": owns}, protocol=4)
+        saved = {
+            "common": written.common,
+            "exact": written.exact,
+            "ranks": {rank: (own.state, own.seeds, own.loader and tuple(own.loader)) for rank, own in ranks.items()},
+            "large": {rank: dict(own.large) for rank, own in ranks.items() if own.large},
+            "older": {rank: tuple(own.older) for rank, own in ranks.items() if own.older},
+        }
+        content = pickle.dumps(saved, protocol=4)
         listed = {**written.files, RANKS: {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}}
         body = {
             "format": FORMAT,
@@ -82,6 +99,7 @@ class Store:
             "optimizers": written.optimizers,
             "config": config,
             "files": listed,
+            "metrics": written.metrics,
         }
         folder = self.path(written.name)
         try:
@@ -92,7 +110,9 @@ class Store:
         except Exception:
             self.delete(written.name)
             raise
-        return Manifest(written.name, serial, written.position, written.optimizers, config, listed)
+        with contextlib.suppress(OSError):
+            self._filesystem.delete_file(f"{folder}/{UNFINISHED}")
+        return Manifest(written.name, serial, written.position, written.optimizers, config, listed, written.metrics)
 
     def manifests(self, on_damage: Callable[[str, str], None]) -> list[Manifest]:
         """The checkpoints whose files have the right sizes, newest first."""
@@ -105,7 +125,15 @@ class Store:
                     found.append(manifest)
                 except Damaged as damage:
                     on_damage(name, str(damage))
-        return sorted(found, key=lambda manifest: (manifest.serial, manifest.position.key), reverse=True)
+        return sorted(found, key=lambda each: (each.serial, each.position.key, each.is_ours), reverse=True)
+
+    def without_manifest(self) -> dict[str, int]:
+        """The step of each folder that was a checkpoint and has lost its manifest."""
+        return {
+            name: int(match[1])
+            for name, sizes in self._folders().items()
+            if (match := _OWN_NAME.fullmatch(name)) and MANIFEST not in sizes and not _is_unfinished(sizes)
+        }
 
     def manifest(self, name: str) -> Manifest:
         try:
@@ -114,7 +142,8 @@ class Store:
                 if body.pop("sha256") != _digest(body):
                     raise ValueError("its hash is wrong")
                 position = Position(**body["position"])
-                return Manifest(name, body["serial"], position, body["optimizers"], body["config"], body["files"])
+                rest = body["optimizers"], body["config"], body["files"], body.get("metrics")
+                return Manifest(name, body["serial"], position, *rest)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} is unreadable ({error})") from error
         raise ValueError(
@@ -133,18 +162,29 @@ class Store:
             content = files.patiently(partial(self._read, manifest, file))
             states[file.removesuffix(".pt")] = to_arrays(torch.load(content, weights_only=True))
         saved = pickle.load(files.patiently(partial(self._read, manifest, RANKS)))
+        large, older = saved.get("large", {}), {rank: Older(*each) for rank, each in saved.get("older", {}).items()}
         ranks = {
-            rank: Own(state, seeds, loader and LoaderState(*loader))
+            rank: Own(state, seeds, loader and LoaderState(*loader), large.get(rank, {}), older.get(rank))
             for rank, (state, seeds, loader) in saved["ranks"].items()
         }
-        return Snapshot(manifest.position, states, manifest.optimizers, saved["common"], ranks)
+        about = manifest.optimizers, saved["common"]
+        return Snapshot(manifest.position, states, *about, ranks, saved.get("exact"), manifest.metrics)
 
-    def prune(self, attempt: str, unfit: Collection[str]) -> None:
-        """Deletes all but the newest good checkpoints and what `attempt` is still writing."""
-        good = [manifest.name for manifest in self.manifests(lambda *_: None) if manifest.name not in unfit]
-        for name, sizes in self._folders().items():
-            being_written = MANIFEST not in sizes and f"-{attempt}-" in name
-            if good and name.startswith("step-") and name not in good[: max(1, self._keep)] and not being_written:
+    def prune(self, replaced: list[Manifest], attempt: str) -> None:
+        """Deletes these checkpoints, and what attempts other than `attempt` left half written."""
+        folders = self._folders()
+        for manifest in replaced:
+            folder, ours = self.path(manifest.name), [MANIFEST, *manifest.files, UNFINISHED]
+            if folders.get(manifest.name, {}).keys() - set(ours):  # the user has put something beside them
+                for file in ours:
+                    with contextlib.suppress(OSError):
+                        self._filesystem.delete_file(f"{folder}/{file}")
+            else:
+                with contextlib.suppress(OSError):
+                    files.write(self._filesystem, f"{folder}/{UNFINISHED}", b"")
+                self.delete(manifest.name)
+        for name, sizes in folders.items():
+            if _OWN_NAME.fullmatch(name) and _is_unfinished(sizes) and f"-{attempt}-" not in name:
                 self.delete(name)
 
     def delete(self, name: str) -> None:
@@ -207,6 +247,10 @@ class _HashingSink:
 
     def flush(self) -> None:
         """Closing the stream flushes it."""
+
+
+def _is_unfinished(sizes: dict[str, int]) -> bool:
+    return MANIFEST not in sizes and any(file.startswith(UNFINISHED) and not file.endswith(".pt") for file in sizes)
 
 
 def _digest(body: dict) -> str:

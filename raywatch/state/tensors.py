@@ -1,8 +1,7 @@
 """Tensors as bytes in host memory, and the walks over the containers that hold them."""
 
 import copy
-import io
-import pickle
+import ctypes
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +18,9 @@ ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _PLAIN = ATOMS | {torch.dtype, torch.device, torch.Size}
 _CONTAINERS = (dict, list, tuple, deque)
 
+Path = tuple[Any, ...]
+"""A tracked name, and the keys and indices that lead to a value below it."""
+
 
 @dataclass(frozen=True)
 class Array:
@@ -30,9 +32,7 @@ class Array:
 
     @classmethod
     def view(cls, tensor: torch.Tensor) -> "Array":
-        flat = tensor.detach().reshape(-1).contiguous()
-        data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
-        return cls(data, _dtype_name(tensor.dtype), tuple(tensor.shape))
+        return cls(byte_view(tensor).numpy(), dtype_name(tensor.dtype), tuple(tensor.shape))
 
     def tensor(self) -> torch.Tensor:
         """A view. Write to it only if `data` is writable."""
@@ -54,13 +54,6 @@ class Array:
         return Array, (self.data, self.dtype, self.shape)
 
 
-@dataclass(frozen=True)
-class Elsewhere:
-    """Stands in a rank's own state for a large tensor, which is taken from the donor."""
-
-    device: str
-
-
 class HostCopy:
     """One copy of tensors to host memory. Tied tensors stay tied."""
 
@@ -73,14 +66,19 @@ class HostCopy:
             self._spare[array.dtype, array.shape].append(array)
 
     def __call__(self, tensor: torch.Tensor) -> Any:
+        if _is_wrapper(tensor):
+            try:
+                return Array.view(torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()))
+            except Exception:  # It is pickled whole as well, and that is what a run resumes from.
+                return f"<{type(tensor).__name__}>"
         if not is_dense(tensor):
             return tensor.detach().to("cpu", copy=True)
         if done := self._done.get(id(tensor)):
             return done[1]
-        kind = _dtype_name(tensor.dtype), tuple(tensor.shape)
+        kind = dtype_name(tensor.dtype), tuple(tensor.shape)
         spare = self._spare.get(kind)
         array = spare.pop() if spare else Array(np.empty(tensor.nbytes, np.uint8), *kind)
-        source = tensor.detach() if tensor.requires_grad else tensor
+        source = bare(tensor)
         if self._side is not None and tensor.is_cuda:
             self._side.copy(source, array.target, self._deadline)
         else:
@@ -88,14 +86,54 @@ class HostCopy:
         self._done[id(tensor)] = tensor, array
         return array
 
+    def once(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A dense tensor's values for a moment's use. They take no memory from the old copy."""
+        return tensor if tensor.is_cpu else HostCopy(self._side, self._deadline)(tensor).tensor()
+
 
 @cache
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
+    """Its values are plain numbers in one block of memory."""
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or _is_wrapper(tensor))
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def bare(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a dense tensor with no subclass and no gradient."""
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.detach(tensor)
+
+
+def byte_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values in their logical order, as bytes on its own device. A copy only where they lie in another order."""
+    whole = bare(tensor).resolve_conj().resolve_neg().contiguous()
+    return whole.as_strided((whole.numel(),), (1,)).view(torch.uint8)
+
+
+def to_bytes(tensors: list[torch.Tensor]) -> list[bytes]:
+    """Each GPU's tensors travel in one copy, for which the host waits. Only the training thread may call it."""
+    found: dict[int, torch.Tensor] = {}
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        there = [tensor for tensor in tensors if tensor.device == device]
+        parts = torch.cat([byte_view(tensor) for tensor in there]).cpu().split([tensor.nbytes for tensor in there])
+        found.update(zip(map(id, there), parts, strict=True))
+    return [_host_bytes(found.get(id(tensor), tensor)) for tensor in tensors]
+
+
+def _host_bytes(tensor: torch.Tensor) -> bytes:
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor = byte_view(tensor)
+    # A fifth of the time that the way through NumPy takes, which counts at every step.
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()).raw if tensor.numel() else b""
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -132,6 +170,25 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield item
 
 
+def walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The leaves that the same path also leads to in `plain(tree)`."""
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            if type(key) in ATOMS:
+                yield from walk(value, (*path, key))
+    elif type(tree) in _CONTAINERS:
+        for index, value in enumerate(tree):
+            if type(value) not in ATOMS:
+                yield from walk(value, (*path, index))
+    else:
+        yield path, tree
+
+
+def label(path: Path) -> str:
+    """Such as `sums['tokens']`."""
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
 def arrays(tree: Any) -> list[Array]:
     return list({id(leaf): leaf for leaf in leaves(tree) if type(leaf) is Array}.values())
 
@@ -149,7 +206,7 @@ def plain(tree: Any, to_host: Callable[[torch.Tensor], Any]) -> Any:
         return (tuple if isinstance(tree, tuple) else list)(plain(item, to_host) for item in tree)
     if isinstance(tree, np.generic) and type(tree.item()) in ATOMS:
         return tree.item()
-    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
+    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf" and tree.dtype.isnative and tree.itemsize <= 8:
         return to_host(torch.from_numpy(tree.copy()))
     return f"<{type(tree).__name__}>"
 
@@ -162,37 +219,3 @@ def to_tensors(tree: Any) -> Any:
 def to_arrays(tree: Any) -> Any:
     dense = {id(leaf): Array.view(leaf) for leaf in leaves(tree) if isinstance(leaf, torch.Tensor) and is_dense(leaf)}
     return rebuild(tree, lambda leaf: dense.get(id(leaf), leaf))
-
-
-def place(tensor: torch.Tensor, device: str) -> torch.Tensor:
-    """A private copy on this process's device of that type, or on the CPU if it has none."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True) if device != "cpu" else None
-    return tensor.to(device if accelerator is not None and accelerator.type == device else "cpu", copy=True)
-
-
-def dumps(tree: Any, to_host: HostCopy) -> bytes:
-    """Pickles without naming a class of raywatch's or a device's index, so that it opens anywhere and later."""
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> tuple | None:
-            if isinstance(value, Elsewhere):
-                return ("elsewhere", value.device)
-            if isinstance(value, torch.Tensor) and is_dense(value):
-                array = to_host(value)
-                return ("tensor", value.device.type, array.dtype, array.shape, array.data.tobytes())
-            return None
-
-    stream = io.BytesIO()
-    Pickler(stream, protocol=4).dump(tree)
-    return stream.getvalue()
-
-
-def loads(pickled: bytes) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, saved: tuple) -> Any:
-            if saved[0] == "elsewhere":
-                return Elsewhere(saved[1])
-            _, device, dtype, shape, data = saved
-            return place(Array(np.frombuffer(data, np.uint8), dtype, shape).tensor(), device)
-
-    return Unpickler(io.BytesIO(pickled)).load()

@@ -7,7 +7,8 @@ import torch.distributed
 from raywatch.diagnose.phases import Phase
 from raywatch.state.data import Pass
 from raywatch.state.group import Group
-from raywatch.state.messages import Hello, Say
+from raywatch.state.merge import describe_resize, own_state
+from raywatch.state.messages import Hello, Restored, Say
 from raywatch.state.snapshot import LoaderState, Own, Position, Snapshot
 from raywatch.state.store import Store
 from raywatch.state.vault import Vault
@@ -23,7 +24,7 @@ class Tether:
         self._snapshot: Snapshot | None = None
         self._own = Own(None, {}, None)
         self._said: set[str] = set()
-        self._hello: Hello | None = None
+        self._told: tuple[dict[str, int], int | None] | None = None
         self.has_stored_seeds = False
         """The seeds are from a later point of the run than the seeding that the function is about to do again."""
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -42,13 +43,23 @@ class Tether:
         if self._snapshot is not None:
             group.require_alike(self._snapshot)
             self._own = self._snapshot.ranks.get(link.rank, self._own)
-            group.restore(self._snapshot, self._own.state)
+            if link.world_size != self._snapshot.position.world_size:  # a loader's state fits only its number of ranks
+                self._own = self._own._replace(loader=None)
+            resized = describe_resize(group, self._snapshot, link.world_size) if link.rank == 0 else ""
+            for note in filter(None, [resized, self._restore(self._snapshot)]):
+                link.send(Restored(note))
             first = self._snapshot.ranks.get(0, self._own).seeds
             seeds.update({name: value for name, value in first.items() if name.startswith("all ranks")})
             seeds.update(self._own.seeds)
             self.has_stored_seeds = bool(self._own.seeds)
             self.start = self._snapshot.position
-        self._vault = Vault(link, group, seeds, self.start.step)
+        self._vault = Vault(link, group, seeds, self.start.step, self._snapshot.metrics if self._snapshot else None)
+
+    def _restore(self, snapshot: Snapshot) -> str:
+        assert self._link is not None
+        own, note = own_state(self._group, snapshot, self._link.rank)
+        self._group.restore(snapshot, own)
+        return note
 
     @property
     def resuming(self) -> bool:
@@ -60,11 +71,11 @@ class Tether:
             if self._attachment.halt is not None:
                 self._attachment.answer(self._attachment.halt)
             self._link.progress.track(self.start.step, self.start.epoch)
-            self._link.send(Hello(dict(self._seeds)))
+            self._link.send(Hello(self.start.key, dict(self._seeds)))
 
     def restore_again(self) -> None:
         if self._snapshot is not None:
-            self._group.restore(self._snapshot, self._own.state)
+            self._restore(self._snapshot)
             self.forget_snapshot()
         else:
             self._group.refresh()
@@ -77,10 +88,10 @@ class Tether:
         return state
 
     def opened(self, data: Pass) -> None:
-        hello = Hello(dict(self._seeds), data.global_batch_size)
-        if self._link is not None and hello != self._hello:
-            self._hello = hello
-            self._link.send(hello)
+        news = dict(self._seeds), data.global_batch_size
+        if self._link is not None and news != self._told:
+            self._told = news
+            self._link.send(Hello(data.start._replace(inside=True).key, *news))
         if data.note:
             self.say(data.note)
 

@@ -1,11 +1,11 @@
 """The worker's end of tracked state: what `raywatch.control` calls in a worker process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raywatch.state.link import Link
-from raywatch.state.messages import Give, GiveOwn, Halt, Received, Save
+from raywatch.state.messages import Compared, Give, GiveLast, GiveOwn, Halt, Received, Save
 from raywatch.state.vault import Vault
 
 
@@ -31,11 +31,15 @@ class Attachment:
             case Halt():
                 return vault.halt(request)
             case GiveOwn(key):
-                return vault.own(key)
+                return vault.own.answer(key)
+            case GiveLast():
+                return vault.give_last()
+            case Compared():
+                vault.checks.hear(request)
             case Give():
                 return vault.give(request)
-            case Save(stride):
-                vault.save_stride = stride
+            case Save():
+                vault.save(request)
             case Received(name):
                 vault.saver.received(name)
         return None
@@ -57,6 +61,12 @@ def attachment() -> Attachment | None:
 def answer(request: Any) -> Any:
     """Runs on the actor thread, whatever the training thread is doing or has died of."""
     return _attachment.answer(request) if _attachment is not None else None
+
+
+def reported(metrics: Mapping[str, Any], scored: bool) -> None:
+    """Call on the training thread before each report, and with `scored` after it. A good score is then saved."""
+    if _attachment is not None and _attachment.vault is not None:
+        _attachment.vault.reported(metrics, scored)
 
 
 def finish() -> None:

@@ -17,6 +17,7 @@ from raywatch import _ray
 from raywatch.cloud.presence import missing_watcher
 from raywatch.diagnose.evidence import Stack
 from raywatch.diagnose.phases import Phase
+from raywatch.state.left import read_left
 from raywatch.state.snapshot import Key
 from raywatch.watch.gpu import Gpus
 from raywatch.watch.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, node_folder
@@ -108,7 +109,7 @@ class Sentinel:
 
     async def read_left(self, pid: int, key: Key) -> Any:
         """What a worker left of its own state."""
-        return None
+        return await asyncio.to_thread(read_left, self._folder, pid, key)
 
     async def reaches(self, peers: Sequence[tuple[str, int]]) -> list[bool]:
         with contextlib.ExitStack() as stack:

@@ -16,8 +16,9 @@ import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,7 +30,8 @@ from raywatch.diagnose.phases import Phase
 from raywatch.state import worker
 from raywatch.state.group import Group
 from raywatch.state.keeper import Keeper
-from raywatch.state.link import Link, Storage
+from raywatch.state.left import read_left
+from raywatch.state.link import Link, ReadLeft, Storage
 from raywatch.state.messages import Halt, Received, Written
 from raywatch.state.rescue import Deadlines
 from raywatch.state.track import TrackedState
@@ -39,7 +41,8 @@ PATIENT = Deadlines(first_answer_s=60, other_answers_s=60, blamed_s=10, last_res
 
 @dataclass(frozen=True)
 class Fault:
-    """`kind` is "kill" (the rank is gone), "raise" (it is blamed but answers), "kill_all" or "move" (planned)."""
+    """`kind` is "kill" (the rank is gone), "kill_node" (its files too), "raise" (it is blamed but answers),
+    "kill_all" or "move" (planned)."""
 
     kind: str
     rank: int
@@ -76,8 +79,8 @@ def wait_until(condition, timeout_s=120):
         time.sleep(0.002)
 
 
-def folder(path, keep=3, every_s=300.0):
-    return Storage(LocalFileSystem(), str(path), keep, every_s)
+def folder(path, keep=3, every_s=300.0, score=None):
+    return Storage(LocalFileSystem(), str(path), keep, every_s, score)
 
 
 class Run:
@@ -85,9 +88,9 @@ class Run:
 
     def __init__(self, storage, config=None, crew=None, deadlines=PATIENT, **keeper_options):
         self.storage, self._crew_type = storage, crew or ThreadCrew
-        self.events, self.rescues, self.reached = [], [], []
+        self.events, self.rescues, self.reached, self.notes = [], [], [], []
         self.keeper = Keeper(storage, config, self._emit, deadlines, **keeper_options)
-        self.crew = None
+        self.crew, self.unsaved, self._numbers = None, None, itertools.count(1)
 
     def _emit(self, kind, **fields):
         self.events.append({"kind": kind, **fields})
@@ -100,7 +103,7 @@ class Run:
 
     def start(self, function, world_size, fault=None):
         self.crew = crew = self._crew_type(world_size, fault, self.keeper.receive)
-        crew.start(function, self.storage, self.keeper.begin_attempt(crew.ask, world_size, (0, 1)))
+        crew.start(function, self.storage, self.keeper.begin_attempt(crew.ask, world_size, next(self._numbers)))
         return crew
 
     def fail(self, function, world_size, fault):
@@ -117,6 +120,7 @@ class Run:
                 alive = [] if fault.kind == "kill_all" else list(range(world_size))
                 rescue = self.keeper.rescue(alive, {fault.rank}, patience_s=0)
             self.reached.append(crew.step())
+            self.notes += self.keeper.take_notes()
         finally:
             crew.kill()
         self.rescues.append(rescue)
@@ -127,13 +131,14 @@ class Run:
         crew = self.start(function, world_size)
         try:
             wait_until(crew.ended)
+            outcomes = [crew.outcomes[rank] for rank in range(world_size)]
+            if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+                raise min(errors, key=lambda error: isinstance(error, ConnectionError))
+            self.keeper.secure_last()
+            self.notes += self.keeper.take_notes()
         finally:
             crew.kill()
-        outcomes = [crew.outcomes[rank] for rank in range(world_size)]
-        errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
-        if errors:
-            raise min(errors, key=lambda error: isinstance(error, ConnectionError))
-        self.keeper.finish({"done": True}, outcomes[0])
+        self.unsaved = self.keeper.finish({"done": True}, outcomes[0])
         return outcomes
 
 
@@ -149,12 +154,52 @@ class _Rank:
             self.fault = None
             self.fire(fault.kind)
 
+    def report(self, **metrics):
+        self.attachment().vault.reported(metrics, scored=False)
+        self.mean(torch.zeros(1))
+        self.attachment().vault.reported(metrics, scored=True)
+
     def wait_for_storage(self):
         with self.aside():
             assert self.attachment().vault.saver.wait(120)
 
 
+class _Nodes:
+    """A folder for each rank, and the sentinel's reading of it."""
+
+    def __init__(self, fault):
+        self._root, self._fault = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), fault
+        self.close = self._root.cleanup
+
+    def folder(self, rank):
+        path = Path(self._root.name, str(rank))
+        path.mkdir(exist_ok=True)
+        return path
+
+    def read(self, rank, pid, request):
+        if self._fault and (self._fault.kind, self._fault.rank) == ("kill_node", rank):
+            raise ConnectionError(f"the node of rank {rank} is gone")
+        future = Future()
+        future.set_result(read_left(self.folder(rank), pid, request.key))
+        return future
+
+
+class _TurnTakingProgress(Progress):
+    """A rank that waits for the others or for the controller lets them run meanwhile."""
+
+    def __init__(self):
+        super().__init__()
+        self.me, self._waiting = None, ExitStack()
+
+    def enter(self, phase):
+        self._waiting.close()
+        if phase in (Phase.REPORT, Phase.SAVING) and self.me:
+            self._waiting.enter_context(self.me.aside())
+        return super().enter(phase)
+
+
 class ThreadCrew:
+    on_non_finite = "rollback"
     # Threads share the random generators, so only one rank computes at a time, with its own generators put in place.
     _turn = threading.Lock()
 
@@ -164,11 +209,12 @@ class ThreadCrew:
         self.attachments, self._threads = {}, []
         self._actors = [ThreadPoolExecutor(1) for _ in range(world_size)]
         self._changed = threading.Condition()
-        self._sums = defaultdict(dict)
+        self._sums, self._nodes = defaultdict(dict), _Nodes(fault)
 
     def start(self, function, storage, resume):
         for rank in range(self.world_size):
-            link = Link(rank, self.world_size, rank < 2, storage, _shipped(resume), Progress(), self._sender(rank))
+            ends = _TurnTakingProgress(), self._sender(rank), self._nodes.folder(rank), self.on_non_finite
+            link = Link(rank, self.world_size, rank < 2, storage, _shipped(resume), *ends)
             self.attachments[rank] = worker.Attachment(link)
             self._threads.append(threading.Thread(target=self._main, args=(function, rank), daemon=True))
         for thread in self._threads:
@@ -184,6 +230,8 @@ class ThreadCrew:
         return send
 
     def ask(self, rank, request):
+        if isinstance(request, ReadLeft):
+            return self._nodes.read(rank, os.getpid(), request)
         if rank in self.dead:
             raise ConnectionError(f"rank {rank} is dead")
         return self._actors[rank].submit(lambda: _shipped(self.attachments[rank].answer(request)))
@@ -205,11 +253,15 @@ class ThreadCrew:
             self.attachments[rank].answer(Halt(step=1 << 60))
         for thread in self._threads:
             thread.join(120)
+        self._nodes.close()
 
     def _main(self, function, rank):
+        progress = self.attachments[rank].link.progress
         try:
             with self._turn:
-                outcome = function(_ThreadRank(self, rank))
+                progress.me = _ThreadRank(self, rank)
+                outcome = function(progress.me)
+                progress.me = None
             if self.attachments[rank].on_finish and rank not in self.dead:
                 self.attachments[rank].on_finish()
         except BaseException as error:
@@ -222,7 +274,7 @@ class ThreadCrew:
 class _ThreadRank(_Rank):
     def __init__(self, crew, rank):
         super().__init__(rank, crew.world_size, crew._fault)
-        self._crew, self._calls = crew, itertools.count()
+        self._crew, self._calls, self._aside = crew, itertools.count(), False
 
     def attachment(self):
         return self._crew.attachments[self.rank]
@@ -253,12 +305,17 @@ class _ThreadRank(_Rank):
     @contextmanager
     def aside(self):
         """Lets the other ranks run. Wrap whatever may wait in this."""
+        if self._aside:
+            yield
+            return
+        self._aside = True
         saved = torch.get_rng_state(), np.random.get_state(), random.getstate()
         ThreadCrew._turn.release()
         try:
             yield
         finally:
             ThreadCrew._turn.acquire()
+            self._aside = False
             torch.set_rng_state(saved[0]), np.random.set_state(saved[1]), random.setstate(saved[2])
         if self.rank in self._crew.dead:
             raise Gone
@@ -272,6 +329,8 @@ class _ThreadRank(_Rank):
             with self.aside():
                 wait_until(lambda: all(each.halt for each in crew.attachments.values()))
         else:
+            for each in crew.attachments.values():  # as the rescue would, which here comes only when all have ended
+                each.vault and each.vault.checks.halt()
             raise RuntimeError("the planted fault") if kind == "raise" else Gone
 
 
@@ -293,12 +352,13 @@ class ProcessCrew:
         self._lines, self._listeners, self._pending = [], [], defaultdict(list)
         self._lock = threading.Lock()
         self._steps = self._context.RawArray("q", world_size)
-        self._rendezvous = tempfile.TemporaryDirectory()
+        self._rendezvous, self._nodes = tempfile.TemporaryDirectory(), _Nodes(fault)
 
     def start(self, function, storage, resume):
         for rank in range(self.world_size):
             ours, theirs = self._context.Pipe()
             arguments = function, rank, self._fault, storage, resume, theirs, self._steps, self._rendezvous.name
+            arguments += (self._nodes.folder(rank),)
             self.processes.append(self._context.Process(target=_process_main, args=arguments))
             self.processes[rank].start()
             theirs.close()
@@ -308,6 +368,8 @@ class ProcessCrew:
             self._listeners[rank].start()
 
     def ask(self, rank, request):
+        if isinstance(request, ReadLeft):
+            return self._nodes.read(rank, self.processes[rank].pid, request)
         future = Future()
         with self._lock:
             if self._pending[rank] is None:
@@ -353,6 +415,7 @@ class ProcessCrew:
         for each in (*self.processes, *self._listeners):
             each.join(120)
         self._rendezvous.cleanup()
+        self._nodes.close()
 
 
 def _kill(process):
@@ -424,13 +487,14 @@ class _ProcessRank(_Rank):
         wait_until(lambda: kind == "move" and worker.attachment().halt)
 
 
-def _process_main(function, rank, fault, storage, resume, connection, steps, rendezvous):
+def _process_main(function, rank, fault, storage, resume, connection, steps, rendezvous, node_folder):
     os.setpgrp()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     line, world_size = _Line(connection), len(steps)
     progress = _SharedProgress(steps, rank)
-    worker.attach(Link(rank, world_size, rank < 2, storage, resume, progress, lambda m: line.send(("message", m))))
+    ends = progress, lambda message: line.send(("message", message)), node_folder
+    worker.attach(Link(rank, world_size, rank < 2, storage, resume, *ends))
 
     def train():
         try:

@@ -20,6 +20,7 @@ from tests.state.loops import Augmented
 def collect(me, make_loader, epochs=1):
     """The samples that a rank has trained on go into one list, which is therefore rolled back with the model."""
     model = torch.nn.Linear(1, 1)
+    model.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.ones(1)})
     optimizer, log = torch.optim.SGD(model.parameters(), lr=0.1), {"seen": []}
     state, loader = me.track(model=model, optimizer=optimizer, log=log), make_loader(me)
     for epoch in state.epochs(epochs):
@@ -162,8 +163,9 @@ class Endless(IterableDataset):
 @pytest.mark.parametrize("batch", [0, 1])
 def test_a_stream_that_runs_on_across_epochs_keeps_its_place(tmp_path, batch):
     def function(me):
-        optimizer, log = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1), {"seen": []}
-        state, loader = me.track(optimizer=optimizer, log=log), StatefulDataLoader(Endless())
+        model = torch.nn.Linear(1, 1)
+        optimizer, log = torch.optim.SGD(model.parameters(), lr=0.1), {"seen": []}
+        state, loader = me.track(model=model, optimizer=optimizer, log=log), StatefulDataLoader(Endless())
         for epoch in state.epochs(3):
             me.wait_for_storage()
             for sample in state.batches(loader):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.state.harness import Fault, ProcessCrew, Run, ThreadCrew, folder
 from tests.state.loops import EPOCH_POINTS, STEP_POINTS, Loop
 
+AFTER_ITS_SHARE = ("backward", "update", "bottom", *EPOCH_POINTS)
 SHAPES = {
     "accumulation": Loop(accumulate=2, batches=4),
     "accumulation across epochs": Loop(accumulate=2),
@@ -57,10 +58,12 @@ def check(loop, world_size, faults, crew=ThreadCrew):
     assert run.said("warning") == []
     for rank, (result, expected) in enumerate(zip(results, without_fault(loop, world_size, crew), strict=True)):
         assert result["shared"] == expected["shared"], (faults, run.rescues)
-        failed = {fault.rank for fault in faults if fault.kind != "move"}
-        if rank not in failed and not any(fault.kind == "kill_all" for fault in faults):
+        # A rank that dies after its share of a step takes that step's own values with it, and the run says so.
+        late = {fault.rank for fault in faults if fault.kind != "move" and fault.point in AFTER_ITS_SHARE}
+        assert {int(note.split()[1]) for note in run.notes} <= late, (faults, run.notes)
+        if not any(note.startswith(f"rank {rank} ") for note in run.notes):
             assert result["own"]["sums"] == expected["own"]["sums"], (faults, run.rescues)
-            if crew is ThreadCrew or 0 not in failed:  # DDP hands rank 0's buffers to all
+            if crew is ThreadCrew or not run.notes:  # DDP hands rank 0's buffers to all
                 assert result["own"]["buffers"] == expected["own"]["buffers"], (faults, run.rescues)
     return run
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raywatch.state.group import Group, Mark
-from raywatch.state.marks import Marks, stride_for
+from raywatch.state.group import Group
+from raywatch.state.marks import Mark, Marks, stride_for
 from raywatch.state.messages import Give, Halt, Received, Saving, Written
 from raywatch.state.snapshot import Position
 from raywatch.state.store import Store
@@ -108,8 +108,9 @@ def test_attempts_that_fail_before_a_step_cost_no_state(storage):
     assert (run.keeper.start_step, run.said("note")) == (7, [])
 
 
-def test_non_finite_weights_are_never_rescued(storage):
+def test_non_finite_weights_are_never_rescued(storage, monkeypatch):
     def diverging(me):
+        torch.manual_seed(0)
         model = torch.nn.Linear(1, 1)
         model.mask = torch.nn.Parameter(torch.tensor(-torch.inf), requires_grad=False)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -121,6 +122,7 @@ def test_non_finite_weights_are_never_rescued(storage):
                 model.weight.grad = me.mean(torch.full((1, 1), torch.nan if epoch else 1.0))
                 optimizer.step()
 
+    monkeypatch.setattr(ThreadCrew, "on_non_finite", "warn")
     rescue = Run(storage).fail(diverging, 2, Fault("kill", 1, "top", 1, 2))
     assert rescue.step == 4 and "not finite" in rescue.why
 
@@ -171,7 +173,7 @@ def test_live_state_that_goes_while_it_is_copied_is_taken_from_its_kept_copy(sto
         edge(self, save)
 
     def held_copy(*arguments):
-        if not giving.is_set() and len(arguments) == 4:  # only the kept copy is given memory to use again
+        if not giving.is_set() and "ThreadPoolExecutor" in threading.current_thread().name:  # the actor's thread
             giving.set()
             gone.wait(60)
         return copy(*arguments)
@@ -193,7 +195,7 @@ def test_live_state_that_goes_while_it_is_copied_is_taken_from_its_kept_copy(sto
 def test_a_mark_is_remembered_for_four_strides():
     marks = Marks()
     for step in range(1, 600):
-        marks.add(Mark(Position(step), {}, None, []))
+        marks.add(Mark(Position(step).key, None, {}))
         for stride in (1, 2, 8, 64):
             for earlier in range(step - step % stride, max(0, step - 4 * stride), -stride):
                 assert marks.find(Position(earlier).key), (step, earlier)

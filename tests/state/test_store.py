@@ -22,9 +22,9 @@ from pyarrow.fs import AwsStandardS3RetryStrategy, FSSpecHandler, PyFileSystem
 
 from raywatch import files
 from raywatch.state import reach, reported
+from raywatch.state.pickles import loads
 from raywatch.state.store import Store
-from raywatch.state.tensors import loads
-from tests.state.harness import Fault, ProcessCrew, Run, folder, wait_until
+from tests.state.harness import PATIENT, Fault, ProcessCrew, Run, ThreadCrew, folder, wait_until
 from tests.state.loops import Loop
 
 
@@ -45,12 +45,12 @@ def train(me, epochs=3, width=4, poison=None, after_epoch=lambda epoch: None):
     return {"first": first, "weights": model.weight.tolist()}
 
 
-def manifests(storage):
-    return Store(storage).manifests(lambda name, damage: pytest.fail(damage))
+def manifests(storage, damaged=False):
+    return Store(storage).manifests(lambda name, damage: damaged or pytest.fail(damage))
 
 
-def steps(storage):
-    return [manifest.position.step for manifest in manifests(storage)]
+def steps(storage, damaged=False):
+    return [manifest.position.step for manifest in manifests(storage, damaged)]
 
 
 def folders(storage):
@@ -89,10 +89,12 @@ def test_a_damaged_checkpoint_is_passed_over(any_storage, file, harm):
     second = Run(any_storage)
     assert second.finish(partial(train, epochs=4), 1)[0]["first"] == 4
     assert [file in warning for warning in second.said("warning")] == [True]
-    assert steps(any_storage) == [8, 6, 4]
+    assert steps(any_storage, damaged=True)[:2] == [8, 6]
+    assert files.sizes(filesystem, path.rpartition("/")[0]), "passing over deletes nothing"
 
 
-def test_non_finite_weights_never_push_out_a_good_checkpoint(any_storage):
+def test_non_finite_weights_never_push_out_a_good_checkpoint(any_storage, monkeypatch):
+    monkeypatch.setattr(ThreadCrew, "on_non_finite", "warn")
     run = Run(replace(any_storage, keep=1))
     run.finish(partial(train, epochs=5, poison=2), 1)
     assert steps(any_storage) == [4]
@@ -133,13 +135,31 @@ class Disk(FSSpecHandler):
 
 
 @pytest.mark.parametrize("file", ["optimizer.pt", "manifest.json"])
-def test_a_full_disk_costs_no_checkpoint_and_stops_no_training(storage, file):
+def test_a_full_disk_costs_no_checkpoint_no_training_and_not_the_final_weights(storage, file, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYWATCH_HOME", str(tmp_path / "home"))
     disk = Disk(fsspec.filesystem("file"))
     storage = replace(storage, filesystem=PyFileSystem(disk), keep=1)
-    run = Run(storage)
-    run.finish(partial(train, epochs=4, after_epoch=lambda epoch: epoch == 1 and setattr(disk, "full_for", file)), 1)
+    run = Run(storage, deadlines=replace(PATIENT, last_write_s=0.1))
+    fills = partial(train, epochs=4, after_epoch=lambda epoch: epoch == 1 and setattr(disk, "full_for", file))
+    (result,) = run.finish(fills, 1)
     assert (steps(storage), len(folders(storage))) == ([2], 1)
     assert os.strerror(errno.ENOSPC) in run.said("warning")[0]
+    (model,) = (tmp_path / "home").rglob("model.pt")
+    assert str(model.parent) in run.unsaved and os.strerror(errno.ENOSPC) in run.unsaved
+    assert torch.load(model, weights_only=True)["weight"].tolist() == result["weights"]
+
+    disk.full_for = None
+    shutil.copytree(model.parents[3], storage.path, dirs_exist_ok=True)
+    assert Run(storage).finish(partial(train, epochs=5), 1)[0]["first"] == 8
+
+
+def test_the_last_checkpoint_is_tried_again_until_storage_takes_it(storage):
+    disk = Disk(fsspec.filesystem("file"))
+    disk.full_for = "model.pt"
+    run = Run(replace(storage, filesystem=PyFileSystem(disk)), deadlines=replace(PATIENT, last_write_s=10))
+    threading.Thread(target=lambda: (wait_until(lambda: run.said("warning")[1:]), setattr(disk, "full_for", 0))).start()
+    run.finish(partial(train, epochs=1), 1)
+    assert (run.unsaved, steps(storage)) == (None, [2])
 
 
 def test_passing_503s_are_ridden_out(bucket, monkeypatch):
@@ -184,6 +204,7 @@ def test_state_too_large_for_the_controller_goes_through_storage(any_storage):
 
 def test_a_checkpoint_comes_on_time_and_on_a_notice(tmp_path):
     def endless(me, run):
+        torch.manual_seed(0)
         model = torch.nn.Linear(1, 1)
         optimizer, sums = torch.optim.SGD(model.parameters(), lr=0.1), {"rank": me.rank, "steps": 0}
         state = me.track(model=model, optimizer=optimizer, sums=sums)

@@ -42,8 +42,9 @@ def test_outside_a_run_the_loops_just_run_to_the_same_result(storage):
 
 
 def test_step_counts_iterations_with_an_update():
-    optimizers = [torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1) for _ in range(2)]
-    state, seen = raywatch.track(a=optimizers[0], b=optimizers[1]), []
+    model = nn.Linear(1, 1)
+    optimizers = [torch.optim.SGD([parameter], lr=0.1) for parameter in model.parameters()]
+    state, seen = raywatch.track(model=model, a=optimizers[0], b=optimizers[1]), []
     assert len(state.steps(6)) == 6
     for step in state.steps(6):
         seen.append((step, state.step))
@@ -143,6 +144,7 @@ def test_another_model_fails_and_overwrites_nothing(storage, change, named):
         ({"../model": {}}, "identifier"),
         ({"sums": {"lock": threading.Lock()}}, "sums cannot be pickled"),
         ({"model": nn.LazyLinear(1)}, "lazy layers"),
+        ({"model": nn.Linear(1, 1), "sgd": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "sgd shares no parameter"),
     ],
 )
 def test_what_cannot_be_tracked_is_refused(objects, message):
@@ -181,6 +183,7 @@ def test_state_that_turns_uncopyable_does_not_stop_training(storage):
     run = Run(storage)
     assert run.finish(function, 1) == [3]
     assert "could not copy its tracked state" in run.said("warning")[0]
+    assert "its final state was not saved" in run.unsaved
 
 
 def with_evaluations(me):
@@ -249,8 +252,9 @@ def test_no_checkpoint_resumes_straight_into_a_break(storage):
 
 def test_training_in_a_loop_that_is_not_tracked_is_warned_of(storage):
     def function(me):
-        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
-        state = me.track(optimizer=optimizer)
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = me.track(model=model, optimizer=optimizer)
         for _ in range(3):
             for _ in state.batches(range(2)):
                 optimizer.step()
