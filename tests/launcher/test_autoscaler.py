@@ -1,5 +1,6 @@
 """A run under Ray's autoscaler, whose fake multi-node provider starts each node as processes on the head's machine."""
 
+import contextlib
 import json
 import re
 import signal
@@ -53,7 +54,7 @@ def start_autoscaled_head(cluster):
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
-        "TESTBED_FORK_SERVER": "",  # A forked worker is no child of its raylet, and would outlive it.
+        "TESTBED_FORK_SERVER": "",  # Only its parent tells which of these nodes a worker is on.
         # Ray never learns of the loss, so only a request that shuns the lost node by label can bring a new one.
         "RAY_health_check_failure_threshold": "1000000",
     }
@@ -68,10 +69,20 @@ def worker_raylets(head):
     return {node_id: pid for node_id, pid in raylets.items() if node_id != FAKE_HEAD_NODE_ID}
 
 
+def parent_of(head, pid):
+    with contextlib.suppress(OSError):
+        return int((head.root / f"proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 def node_of(head, pid):
-    stat = (head.root / f"proc/{pid}/stat").read_text()
-    raylet = int(stat.rpartition(")")[2].split()[1])
-    return {pid: node_id for node_id, pid in worker_raylets(head).items()}[raylet]
+    return {pid: node_id for node_id, pid in worker_raylets(head).items()}[parent_of(head, pid)]
+
+
+def kill_node(head, raylet):
+    """Its workers too, which would train on until they next needed their raylet."""
+    for pid in [raylet, *(pid for pid in head.processes() if parent_of(head, pid) == raylet)]:
+        with contextlib.suppress(ProcessLookupError):
+            head.signal(pid, signal.SIGKILL)
 
 
 def test_a_run_starts_from_no_workers_and_lost_and_retired_ones_are_replaced():
@@ -87,7 +98,7 @@ def test_a_run_starts_from_no_workers_and_lost_and_retired_ones_are_replaced():
         first = worker_raylets(head)
         assert len(first) == 2
         lost = min(first)
-        head.signal(first[lost], signal.SIGKILL)
+        kill_node(head, first[lost])
         status = await_status(run, has_recovered, "the recovery", log.read_text)
         status = await_status(run, trains_past(status["step"] + 10), "more steps", log.read_text)
 
