@@ -1,11 +1,14 @@
+import threading
 import time
 
 import pytest
 import torch
 
 from raywatch.state import cuda
+from raywatch.state.group import Group
+from raywatch.state.pickles import Dump, loads
 from raywatch.state.tensors import HostCopy
-from tests.state.harness import Fault, ProcessCrew
+from tests.state.harness import Fault, ProcessCrew, Run
 from tests.state.loops import Loop
 from tests.state.test_exactness import check
 
@@ -14,6 +17,27 @@ from tests.state.test_exactness import check
 def test_which_nccl_modes_hide_an_abort(monkeypatch, mode, unsafe):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", mode)
     assert cuda.aborts_look_finished() == unsafe
+
+
+def test_the_actors_thread_takes_the_ranks_gpu_before_it_touches_cuda(storage, monkeypatch):
+    """torch.cuda is played by a recorder of which thread has set which device."""
+    devices, copiers, copy = {}, [], Group.copy
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: devices.update({threading.get_ident(): device}))
+    monkeypatch.setattr(Group, "copy", lambda *args: copiers.append(devices.get(threading.get_ident())) or copy(*args))
+    side = cuda.SideStream.__new__(cuda.SideStream)
+    side._home, side._streams = torch.device("cuda", 3), {}
+    monkeypatch.setattr(Group, "side", property(lambda self: side, lambda self, value: None), raising=False)
+    assert Run(storage).fail(Loop(), 3, Fault("kill", 0, "forward", 1, 2)).step == 7
+    assert torch.device("cuda", 3) in copiers
+
+
+@pytest.mark.gpu
+def test_own_state_on_a_gpu_comes_back_in_its_layout():
+    base = torch.randn(4, 6, device="cuda")
+    tree = [base, base[1:, ::2], torch.tensor(3, device="cuda"), torch.ones(2)]
+    loaded = loads(Dump(tree).finish())
+    torch.testing.assert_close(loaded, tree, rtol=0, atol=0, check_stride=True)
+    assert loaded[0].untyped_storage().data_ptr() == loaded[1].untyped_storage().data_ptr()
 
 
 @pytest.mark.gpu
