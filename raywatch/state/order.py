@@ -1,6 +1,6 @@
 """The order in which a rank meets an epoch's samples, from any position in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from raywatch.state.seeding import GET_STATE, SET_STATE, SeedWatch
 from raywatch.state.seeds import Use, offset, reseed
 from raywatch.state.snapshot import Position
 
@@ -42,7 +43,7 @@ def _shares_order(sampler: Any, world_size: int) -> bool:
 
 def shuffle_seed(sampler: Any, seeds: dict[str, int], epoch: int) -> int | None:
     if isinstance(sampler, DistributedSampler):
-        return sampler.seed + epoch if sampler.shuffle else None
+        return int(sampler.seed + sampler.epoch) if sampler.shuffle else None
     if isinstance(sampler, SequentialSampler):
         return None
     return seeds["torch" if sampler.generator is None else "sampler"] ^ offset(Use.SAMPLER, epoch)
@@ -55,17 +56,29 @@ def own_order(loader: DataLoader, at: Position, seeds: dict[str, int], world_siz
     width = batcher.batch_size if regular and batcher is not None else 1
 
     def draws() -> Iterator[list]:
+        watch = SeedWatch()
         source = iter(sampler_of(loader) if regular else batcher)
+        own_streams = _states(watch.new_bases())  # of the libraries that the sampler has seeded
         for number in count():
-            reseed(seeds, Use.SAMPLER, at.epoch, number)  # a sampler may draw as it goes
+            watch.start_from(reseed(seeds, Use.SAMPLER, at.epoch, number))  # a sampler may draw as it goes
+            if own_streams:
+                for name, state in own_streams.items():
+                    SET_STATE[name](state)
+                watch.start_here()
             if not (drawn := list(islice(source, width))):
                 return
+            if (seeded := watch.new_bases(thorough=number == 0)) or own_streams:
+                own_streams = _states({*own_streams, *seeded})
             yield drawn
 
     rest = islice(chain.from_iterable(draws()), at.samples // world_size, None)
     if not regular:
         return ((indices, world_size) for indices in rest)
     return _batched(rest, batcher, world_size)
+
+
+def _states(libraries: Iterable[str]) -> dict[str, Any]:
+    return {name: GET_STATE[name]() for name in libraries if name in GET_STATE}
 
 
 def shared_order(loader: DataLoader, at: Position, size: int) -> Order:
