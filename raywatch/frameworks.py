@@ -1,8 +1,10 @@
 """What the Lightning and Hugging Face helpers share: when to save, and how to report what a framework has saved."""
 
 import contextlib
+import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,15 @@ import ray.train
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from raywatch.config import WatchConfig
+from raywatch.control.interim import interim_folder_name
 from raywatch.control.tune import INTERIM
 
 SAVE_EVERY_S = WatchConfig.checkpoint_every_s
 
 _ASK_EVERY_S, _ASK_AT_LEAST_EVERY_S, _MOST_STEPS = 2.0, 10.0, 1000
 _SAVE_UNDER_NOTICE_EVERY_S = 5.0
+
+_first_trainer: weakref.ref | None = None
 
 
 class SaveClock:
@@ -57,6 +62,16 @@ class SaveClock:
         self._saving_s = self._saved_at - began
 
 
+def require_one_trainer(trainer: Any) -> None:
+    global _first_trainer
+    _first_trainer = _first_trainer or weakref.ref(trainer)
+    if _first_trainer() is not trainer:
+        raise ValueError(
+            "This run has already trained with another Trainer, and this one would go on from that one's checkpoint "
+            "instead of training from its start. Give each Trainer a run of its own."
+        )
+
+
 @contextlib.contextmanager
 def newest_checkpoint(name: str) -> Iterator[str | None]:
     """The local path of `name` in the run's newest checkpoint, or None at the run's first start."""
@@ -73,6 +88,12 @@ def newest_checkpoint(name: str) -> Iterator[str | None]:
         yield str(Path(folder, name))
 
 
+def delete_saved(saved: Path) -> None:
+    """Delete a folder on every node, before any rank writes to it again."""
+    shutil.rmtree(saved, ignore_errors=True)
+    barrier()
+
+
 def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool) -> None:
     """Report the file or folder `saved` as the checkpoint's `name`. Each rank has written its part on its own node."""
     context = ray.train.get_context()
@@ -87,5 +108,6 @@ def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to((saved / part).absolute())
         checkpoint = ray.train.Checkpoint.from_directory(folder) if mine else None
-        ray.train.report({**metrics, INTERIM: interim}, checkpoint=checkpoint)
+        folder_name = interim_folder_name() if interim else None
+        ray.train.report({**metrics, INTERIM: interim}, checkpoint=checkpoint, checkpoint_dir_name=folder_name)
     barrier()  # No rank deletes what another is still uploading.

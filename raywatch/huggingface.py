@@ -1,6 +1,7 @@
 """`train`: a Hugging Face `Trainer.train` that resumes by itself and saves on a preemption notice."""
 
 import math
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,20 @@ except ModuleNotFoundError as error:
     ) from error
 from ray.train.huggingface.transformers import RayTrainReportCallback
 
-from raywatch.frameworks import SAVE_EVERY_S, SaveClock, newest_checkpoint, report_saved
+from raywatch.frameworks import (
+    SAVE_EVERY_S,
+    SaveClock,
+    delete_saved,
+    newest_checkpoint,
+    report_saved,
+    require_one_trainer,
+)
 
 __all__ = ["train"]
 
 _NAME = RayTrainReportCallback.CHECKPOINT_NAME
+_MARKER = ".raywatch-interim-"
+"""Before an interim checkpoint's step, it names a file that is in `output_dir` for as long as that checkpoint is."""
 
 
 def train(trainer: Trainer, *, save_every_s: float = SAVE_EVERY_S, **keywords: Any) -> TrainOutput:
@@ -30,6 +40,10 @@ def train(trainer: Trainer, *, save_every_s: float = SAVE_EVERY_S, **keywords: A
     if trainer.args.save_only_model:
         raise ValueError("With save_only_model=True the optimizer is not saved, so the run could not resume. Unset it.")
     saver = _Saver(SaveClock(save_every_s))
+    require_one_trainer(trainer)
+    for marker in Path(str(trainer.args.output_dir)).glob(f"{_MARKER}*"):  # a fault came during that save
+        shutil.rmtree(marker.with_name(marker.name.replace(_MARKER, f"{PREFIX_CHECKPOINT_DIR}-")), ignore_errors=True)
+        marker.unlink(missing_ok=True)
     # Ray's reports the highest-numbered folder, which after a fault may be one that was only half written.
     for callback in [each for each in trainer.callback_handler.callbacks if type(each) is RayTrainReportCallback]:
         trainer.remove_callback(callback)
@@ -43,6 +57,7 @@ def train(trainer: Trainer, *, save_every_s: float = SAVE_EVERY_S, **keywords: A
             trainer.is_in_train = False
             return TrainOutput(trainer.state.global_step, math.nan, {})
         finally:
+            saver.end_interim(trainer.args)
             trainer.remove_callback(saver)
 
 
@@ -54,19 +69,30 @@ class _Saver(TrainerCallback):
     def __init__(self, clock: SaveClock) -> None:
         self._clock = clock
         self._began = time.monotonic()
-        self._interim = False
+        self._put_off = False
+        self._interim: tuple[Path, int | None] | None = None
+        """During an interim save: its marker, and the user's `save_total_limit`, which is lifted for it."""
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step >= state.max_steps:
             raise _NoStepsLeft
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._interim = self._clock.due() and not control.should_save
+        self._no_save_came(args)
+        due = (self._clock.due() or self._put_off) and not control.should_save
         self._began = time.monotonic()
-        control.should_save = control.should_save or self._interim
+        # A save right after an evaluation could become the trainer's best checkpoint, so it waits for one step.
+        self._put_off = due and control.should_evaluate and not self._put_off
+        if due and not self._put_off:
+            marker = Path(str(args.output_dir), f"{_MARKER}{state.global_step}")
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+            self._interim = marker, args.save_total_limit
+            args.save_total_limit, control.should_save = None, True
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._interim, self._began = False, time.monotonic()
+        self._no_save_came(args)
+        self._began = time.monotonic()
         if control.should_training_stop and args.save_strategy == "no":
             control.should_save = True
 
@@ -74,5 +100,23 @@ class _Saver(TrainerCallback):
         metrics = {name: value for entry in state.log_history for name, value in entry.items()}
         metrics.update(epoch=state.epoch, step=state.global_step)
         saved = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        report_saved(saved, _NAME, metrics, self._interim)
+        marker = self.end_interim(args)
+        # The trainer loads its best checkpoint from `output_dir` at the end.
+        interim = marker is not None and state.best_global_step != state.global_step
+        report_saved(saved, _NAME, metrics, interim)
+        if interim:
+            delete_saved(saved)
+        if marker is not None:
+            marker.unlink(missing_ok=True)
         self._clock.saved(self._began)
+
+    def end_interim(self, args: TrainingArguments) -> Path | None:
+        if self._interim is None:
+            return None
+        (marker, args.save_total_limit), self._interim = self._interim, None
+        return marker
+
+    def _no_save_came(self, args: TrainingArguments) -> None:
+        """With `save_strategy="best"`, an evaluation calls off the step's save."""
+        if marker := self.end_interim(args):
+            marker.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.lightning import RayTrainReportCallback
 
-from raywatch.frameworks import SAVE_EVERY_S, SaveClock, newest_checkpoint, report_saved
+from raywatch.frameworks import SAVE_EVERY_S, SaveClock, newest_checkpoint, report_saved, require_one_trainer
 
 __all__ = ["fit"]
 
@@ -34,6 +34,7 @@ def fit(
     """
     rays_reports_epochs = any(isinstance(callback, RayTrainReportCallback) for callback in trainer.callbacks)
     ours = [_DataPosition(), _Saver(SaveClock(save_every_s), after_epochs=not rays_reports_epochs)]
+    require_one_trainer(trainer)
     with newest_checkpoint(_NAME) as path:
         if path:
             # The run wrote the file itself, and its hyperparameters may be of any class.

@@ -29,6 +29,7 @@ from raywatch.control.checkpoints import ReportedCheckpoints
 from raywatch.control.commands import Commands
 from raywatch.control.errors import exceptions_by_rank, note_error, training_error
 from raywatch.control.group import SeatedGroup
+from raywatch.control.interim import InterimCheckpointManager
 from raywatch.control.policies import SeatScaling, VerdictPolicy
 from raywatch.control.run import WatchedRun
 from raywatch.control.shipping import ShippedError
@@ -71,6 +72,7 @@ class WatchedController(Commands, TrainController):
         )
         with self._checkpoints.mended_index():
             super().__init__(**arguments)
+        InterimCheckpointManager.adopt(self._checkpoint_manager)
         for_groups = self._worker_group_callbacks_to_propagate
         for_groups[:] = [callback for callback in for_groups if not isinstance(callback, PreemptionCallback)]
 

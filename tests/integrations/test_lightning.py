@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
 from torchdata.stateful_dataloader import StatefulDataLoader  # noqa: E402
 
 import raywatch.lightning  # noqa: E402
+from raywatch import frameworks  # noqa: E402
 from tests.integrations.harness import Script, files_in  # noqa: E402
 from tests.integrations.lit import EPOCHS, QUIET, STEPS_IN_EPOCH, Module  # noqa: E402
 from tests.runs.faults import Fault  # noqa: E402
@@ -39,6 +40,8 @@ def test_it_resumes_after_a_crash_and_moves_on_a_notice(cluster):
         seen = [sample for rank in batches for at, samples in rank.items() if at[0] == epoch for sample in samples]
         assert sorted(seen) == list(range(4 * STEPS_IN_EPOCH))
     checkpoint = run.finish()["checkpoint"]
+    kept = sorted(run.path.glob("checkpoint_*/checkpoint.ckpt"))
+    assert [torch.load(path)["global_step"] for path in kept] == [total - STEPS_IN_EPOCH, total], "num_to_keep is 2"
     assert files_in(checkpoint) == {"checkpoint.ckpt"}
     assert torch.load(f"{checkpoint}/checkpoint.ckpt")["global_step"] == total
 
@@ -57,6 +60,7 @@ def fit_alone(monkeypatch, tmp_path):
     def fit(loader_class, step=None):
         path = step and str(tmp_path / str(step))
         monkeypatch.setattr(raywatch.lightning, "newest_checkpoint", lambda _: contextlib.nullcontext(path))
+        monkeypatch.setattr(frameworks, "_first_trainer", None)
         seen = []
         module = Module(lambda *batch: seen.append(batch))
         trainer = pl.Trainer(max_epochs=3, accumulate_grad_batches=2, accelerator="cpu", **QUIET)
@@ -64,6 +68,15 @@ def fit_alone(monkeypatch, tmp_path):
         return seen, module.layer.weight.tolist()
 
     return fit
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_second_trainer_is_refused(fit_alone):
+    fit_alone(DataLoader)
+    with pytest.raises(ValueError, match="another Trainer"):
+        raywatch.lightning.fit(
+            pl.Trainer(max_epochs=3, accelerator="cpu", **QUIET), Module(print), DataLoader(range(6))
+        )
 
 
 @pytest.mark.filterwarnings("ignore")
