@@ -10,12 +10,13 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, TIMEOUT = 10 };
-enum { DRIVER = -1, XID_EVENT = 8, ANY_TENSOR_UTIL = 5, UNCORRECTED = 1, VOLATILE = 0 };
+enum { DRIVER = -1, XID_EVENT = 8, ANY_TENSOR_UTIL = 5, UNCORRECTED = 1, VOLATILE = 0, RECOVERY_ACTION = 230 };
 
 typedef void *Device; /* The GPU's index plus one, so that it is never null. */
 typedef unsigned long long u64;
 typedef struct { unsigned gpu, memory; } Rates;
 typedef struct { u64 total, free, used; } Memory;
+typedef struct { unsigned id, scope; long long timestamp, latency; int type, result; union { u64 wide; unsigned value; }; } Field;
 typedef struct { long offset; u64 gpus; } EventSet;
 typedef struct { Device device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
 typedef struct { unsigned version, supported; } GpmSupport;
@@ -140,6 +141,15 @@ int nvmlDeviceGetRemappedRows(Device device, unsigned *corrected, unsigned *unco
     *corrected = *uncorrected = 0;
     READ(index_of(device), "remap_pending", *pending);
     READ(index_of(device), "remap_failed", *failed);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetFieldValues(Device device, int count, Field *fields) {
+    for (Field *field = fields; field < fields + count; field++) {
+        double value = 1; /* A field's value means nothing unless its result is SUCCESS. */
+        field->result = reading(index_of(device), field->id == RECOVERY_ACTION ? "recovery_action" : "", &value);
+        field->value = value;
+    }
     return SUCCESS;
 }
 

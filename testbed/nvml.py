@@ -29,6 +29,7 @@ HEALTHY = {
     "ecc_errors": 0,
     "remap_pending": 0,
     "remap_failed": 0,
+    "recovery_action": 0,  # NVML's number for what the driver wants done
     "error": 0,  # an NVML error code for every reading to return
     "blocked": 0,  # readings do not return while this is set
 }

@@ -20,13 +20,14 @@ from raywatch.control.rendezvous import RENDEZVOUS_FUNCTION, await_store
 from raywatch.control.reporting import ReportTag, WatchedCalls
 from raywatch.control.shipping import ShippedError, ShippedFunction
 from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.cuda_errors import is_ambiguous
 from raywatch.diagnose.evidence import Collective
 from raywatch.diagnose.phases import Phase
 from raywatch.recover.inspection import Inside
 from raywatch.recover.process import Hello
 from raywatch.state.link import KnownFault, Link, Storage
 from raywatch.state.reach import check_reach
-from raywatch.watch import nccl, progress, stacks
+from raywatch.watch import cuda, nccl, progress, stacks
 from raywatch.watch.collectives import recent_collectives
 from raywatch.watch.debugger import Debugger
 from raywatch.watch.heartbeat import Watched, node_folder
@@ -119,16 +120,21 @@ class WatchedWorker(RayTrainWorker):
             self._storage_problem = check_reach(settings.storage.filesystem, settings.storage.path, settings.marker)
         metadata = self.get_metadata()
         watched = Watched(os.getpid(), tuple(map(str, metadata.gpu_ids)), nccl.log_path())
-        return Hello(watched, metadata, self._storage_problem)
+        return Hello(watched, metadata, self._storage_problem, nccl.uses_gib(os.environ))
 
     def execute(self, fn: Callable, *fn_args: Any, **fn_kwargs: Any) -> Any:
-        if getattr(fn, "__name__", "") != RENDEZVOUS_FUNCTION:
-            return super().execute(fn, *fn_args, **fn_kwargs)
-        nccl.choose_error_handling(str(fn_kwargs.get("backend", "nccl")))
-        with self._progress.during(Phase.RENDEZVOUS):
-            if fn_kwargs.get("world_rank"):
-                await_store(fn_kwargs.get("init_method", ""))
-            return super().execute(fn, *fn_args, **fn_kwargs)
+        try:
+            if getattr(fn, "__name__", "") != RENDEZVOUS_FUNCTION:
+                return super().execute(fn, *fn_args, **fn_kwargs)
+            nccl.choose_error_handling(str(fn_kwargs.get("backend", "nccl")))
+            with self._progress.during(Phase.RENDEZVOUS):
+                if fn_kwargs.get("world_rank"):
+                    await_store(fn_kwargs.get("init_method", ""))
+                return super().execute(fn, *fn_args, **fn_kwargs)
+        except Exception as error:
+            if is_ambiguous(str(error)):
+                self._progress.enter(Phase.FAILED)  # Ray Train passes on one error, without its rank.
+            raise
 
     def begin(self, cue: Cue) -> None:
         from raywatch.state import worker as state
@@ -201,7 +207,7 @@ class WatchedWorker(RayTrainWorker):
         return state.answer(request)
 
     def inspect(self) -> Inside:
-        return Inside(stacks.own_stacks(), recent_collectives(limit=8))
+        return Inside(stacks.own_stacks(), recent_collectives(limit=8, timeout_s=0.9), cuda.queue_stands())
 
     def collectives(self) -> tuple[Collective, ...]:
         return recent_collectives(limit=256)

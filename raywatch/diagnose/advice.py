@@ -4,6 +4,13 @@ from raywatch.diagnose.causes import Cause
 
 HEALTHY = "Nothing to do: the log shows no failure that training did not get past."
 
+GIB_ERRORS = r"network gIB not found|No NCCL_TUNER_CONFIG_PATH"
+GIB = (
+    "NCCL is set up for gIB, a network that only A3 Ultra and A4 machines have. Google's images do that in every login "
+    "shell. On other machines, start Ray with NCCL_NET and NCCL_TUNER_CONFIG_PATH unset, and without /usr/local/gib "
+    "in LD_LIBRARY_PATH."
+)
+
 ADVICE: dict[Cause, str] = {
     Cause.PREEMPTION: (
         "The cloud or the scheduler took the machine back; the code is not at fault. "

@@ -12,7 +12,7 @@ LEAST_TRACKED_S, LEAST_UNTRACKED_S = 10.0, 120.0
 WAIT_MULTIPLE = 3
 MOST_RESTART_COST_S = 600.0
 WARN_AFTER_S = 60.0
-RENDEZVOUS_S = 10.0
+RENDEZVOUS_S, BUSY_RENDEZVOUS_S = 10.0, 120.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Limits:
     stopped_s: float
     rendezvous_s: float
     """For a rendezvous that does not complete."""
+    busy_rendezvous_s: float
+    """The same, while some rank in it works."""
+    unsure_s: float
+    """For ranks that all wait, where nothing proves that the wait cannot end."""
     deadlock_s: float
     """For ranks that wait for each other in a way that cannot end."""
     warn_s: float
@@ -59,6 +63,7 @@ def set_limits(config: WatchConfig, history: History, ranks: tuple[RankView, ...
     idle_s = max(usual_s, min(history.restart_cost_s, MOST_RESTART_COST_S))
     if not history.tracked:
         idle_s = max(idle_s, LEAST_UNTRACKED_S)
+    unsure_s = max(idle_s, 0 if history.under_way else LEAST_UNTRACKED_S) * (10 if history.stalled_here_before else 1)
     if not history.under_way:
         idle_s, working_s = config.startup_timeout_s, max(working_s, config.startup_timeout_s)
     if history.stalled_here_before:
@@ -73,11 +78,16 @@ def set_limits(config: WatchConfig, history: History, ranks: tuple[RankView, ...
         idle_s = working_s = max(working_s, config.startup_timeout_s)
     idle_s = min(idle_s, working_s)
 
+    def rendezvous_s(least_s: float) -> float:
+        return min((least_s + len(ranks) / 20) * 2**history.failed_starts, config.startup_timeout_s)
+
     return Limits(
         silence_s=silence_timeout_s(config, history.tracked, history.has_spare),
         # A stopped process needs no spare: its own understudy takes over.
         stopped_s=silence_timeout_s(config, history.tracked, has_spare=True),
-        rendezvous_s=min((RENDEZVOUS_S + len(ranks) / 20) * 2**history.failed_starts, config.startup_timeout_s),
+        rendezvous_s=rendezvous_s(RENDEZVOUS_S),
+        busy_rendezvous_s=rendezvous_s(BUSY_RENDEZVOUS_S),
+        unsure_s=idle_s if declared else min(unsure_s, idle_s),
         deadlock_s=idle_s if declared else min(usual_s, idle_s),
         warn_s=min(warn_s, idle_s),
         idle_s=idle_s,

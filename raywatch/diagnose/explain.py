@@ -1,9 +1,10 @@
 """The root cause of a failure, from a log or from one exception."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from raywatch.diagnose.advice import ADVICE, HEALTHY
+from raywatch.diagnose.advice import ADVICE, GIB, GIB_ERRORS, HEALTHY
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.clues import Clue, ClueFinder
 from raywatch.diagnose.marks import Mark
@@ -88,7 +89,8 @@ def _root(clues: list[Clue]) -> Clue:
 def _finding(root: Clue, clues: list[Clue]) -> Finding:
     support = [clue for clue in clues if clue.cause is root.cause and not clue.passing]
     lines = dict.fromkeys(line for clue in (root, *support) for line in clue.lines)
-    return Finding(root.cause, tuple(lines)[:_EVIDENCE_LINES], ADVICE[root.cause])
+    gib = any(re.search(GIB_ERRORS, line, re.IGNORECASE) for line in lines)
+    return Finding(root.cause, tuple(lines)[:_EVIDENCE_LINES], GIB if gib else ADVICE[root.cause])
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[str]:

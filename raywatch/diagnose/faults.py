@@ -2,18 +2,19 @@
 
 import signal
 
-from raywatch.diagnose.advice import ADVICE
+from raywatch.diagnose.advice import ADVICE, GIB
 from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.cuda_errors import FRESH_READING_S, find_suspects, is_ambiguous, judge_suspects
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.explain import explain
-from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, name, numbers
+from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, name, numbers, when
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.diagnose.words import format_ranks
 
 _LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares=1), makes the next loss cheaper."
 _RAYS_CHATTER = ("Reporting training", "Checkpoint success", "Moving model", "Wrapping provided", "Setting up process")
 _SYMPTOMS = {Cause.PEER_LOST, Cause.COLLECTIVE_TIMEOUT, Cause.NETWORK}
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT)
 _REMEDIES = {
     Cause.USER_ERROR: Remedy.END,
     Cause.GPU_OOM: Remedy.END,
@@ -25,12 +26,11 @@ _TOLD_BY_OUTPUT = {*_SYMPTOMS, *_REMEDIES, Cause.SHARED_MEMORY, Cause.HOST_OOM} 
 
 
 def judge_faults(snapshot: Snapshot, limits: Limits) -> Verdict | None:
-    return (
-        judge_silence(snapshot, limits)
-        or judge_gpus(snapshot)
-        or judge_exits(snapshot, limits)
-        or judge_failures(snapshot, limits)
-    )
+    if verdict := judge_silence(snapshot, limits) or judge_gpus(snapshot):
+        return verdict
+    if suspects := find_suspects(snapshot):
+        return judge_suspects(snapshot, limits, suspects)
+    return judge_exits(snapshot, limits) or judge_failures(snapshot, limits)
 
 
 def is_lost(node: NodeView, silence_s: float) -> bool:
@@ -51,7 +51,7 @@ def judge_silence(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     nodes = list({rank.node.id: rank.node for rank in lost}.values())
     reasons = [node.gone or f"{node.address} has not answered for {node.unanswered_s:.0f} s" for node in nodes]
     cause, what = (Cause.PREEMPTION, "preempted") if nodes[0].draining else (Cause.NODE_LOST, "lost")
-    summary = f"{name(lost)} {_was(lost)} {what} {_when(snapshot)}: {reasons[0]}"
+    summary = f"{name(lost)} {_was(lost)} {what} {when(snapshot)}: {reasons[0]}"
     return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons), _LOST)
 
 
@@ -60,7 +60,7 @@ def judge_gpus(snapshot: Snapshot) -> Verdict | None:
     if not faults:
         return None
     ranks = list({rank.rank: rank for rank, _ in faults}.values())
-    summary = f"{name(ranks)} had a hardware fault {_when(snapshot)} on {faults[0][1]}"
+    summary = f"{name(ranks)} had a hardware fault {when(snapshot)} on {faults[0][1]}"
     return Verdict(Cause.GPU_HARDWARE, Remedy.RETIRE, numbers(ranks), summary, tuple(text for _, text in faults))
 
 
@@ -77,7 +77,10 @@ def judge_exits(snapshot: Snapshot, limits: Limits) -> Verdict | None:
         return None
     ranks = [rank for rank, other, _, _ in deaths if other is cause]
     remedy = Remedy.RESTART if first.gpu_error else _REMEDIES.get(cause, Remedy.RESTART)
-    return Verdict(cause, remedy, numbers(ranks), f"{name(ranks)} died {_when(snapshot)}: {how}", evidence)
+    summary, advice = f"{name(ranks)} died {when(snapshot)}: {how}", ""
+    if first.uses_gib and not snapshot.under_way and first.exit and first.exit.signal in _CRASHES:
+        summary, advice = f"{summary}, with NCCL_NET=gIB set", GIB
+    return Verdict(cause, remedy, numbers(ranks), summary, evidence, advice)
 
 
 def _read_death(rank: RankView) -> tuple[Cause, str, tuple[str, ...]]:
@@ -118,6 +121,8 @@ def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     all_heard = all(rank.node.silent_s < first.age_s for rank in snapshot.ranks)
     if waited_s < (2 if not all_heard else 1 if cause in _SYMPTOMS else 0) * limits.silence_s:
         return None
+    if first is snapshot.start_failure and is_ambiguous(first.text) and waited_s < FRESH_READING_S:
+        return None  # The next heartbeats say which ranks met it.
 
     ranks = [rank for rank, failure in failed if _alike(failure, first)]
     remedy = Remedy.END if first.lasting else _REMEDIES.get(cause, Remedy.RESTART)
@@ -125,11 +130,11 @@ def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     if not ranks:
         summary = f"the workers did not start: {first.headline}"
         return Verdict(cause, remedy, (), summary, evidence, first.finding.advice, raised=True)
-    summary = f"{name(ranks)} failed {_when(snapshot)}: {first.headline}"
+    summary = f"{name(ranks)} failed {when(snapshot)}: {first.headline}"
     if contained := ranks[0].gpu_error:
         return Verdict(Cause.GPU_HARDWARE, Remedy.RESTART, numbers(ranks), summary, (contained, *evidence))
     if cause is Cause.COLLECTIVE_TIMEOUT and (absent := [rank for rank in snapshot.ranks if not rank.failure]):
-        summary = f"{name(absent)} kept {format_ranks(numbers(ranks))} waiting {_when(snapshot)}: {first.headline}"
+        summary = f"{name(absent)} kept {format_ranks(numbers(ranks))} waiting {when(snapshot)}: {first.headline}"
         return Verdict(cause, remedy, numbers(absent), summary, evidence, ADVICE[cause])
     sound = cause is not Cause.GPU_HARDWARE
     return Verdict(cause, remedy, numbers(ranks), summary, evidence, first.finding.advice, raised=sound)
@@ -154,9 +159,3 @@ def _signal_name(number: int) -> str:
 
 def _was(ranks: list[RankView]) -> str:
     return "was" if len(ranks) == 1 else "were"
-
-
-def _when(snapshot: Snapshot) -> str:
-    if all(rank.phase < Phase.SETUP for rank in snapshot.ranks):
-        return "during start-up"
-    return f"at step {snapshot.step:,}"

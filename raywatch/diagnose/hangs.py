@@ -1,15 +1,16 @@
 """Verdicts on a run that has stopped moving. Waiting ranks look busy, so the idle ones are to blame."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from enum import Enum, auto
 from pathlib import PurePath
+from typing import TypeGuard
 
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.evidence import Collective, Frame, GpuReading, Stack
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers
-from raywatch.diagnose.stacks import user_frame, waits_in
+from raywatch.diagnose.stacks import may_wait_for_cuda, user_frame, waits_in
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.diagnose.words import counted, format_ranks
 
@@ -32,6 +33,7 @@ _SLOW = 'If this is expected, wrap it in `with raywatch.phase("name", timeout_s=
 
 class Doing(Enum):
     COLLECTIVE = auto()
+    CUDA = auto()
     REPORT = auto()
     DATA = auto()
     DONE = auto()
@@ -41,6 +43,7 @@ class Doing(Enum):
 
 
 Groups = dict[Doing, list[RankView]]
+Calls = dict[RankView, str]
 
 
 def gpu_works(gpu: GpuReading) -> bool:
@@ -48,6 +51,11 @@ def gpu_works(gpu: GpuReading) -> bool:
     if gpu.tensor_activity is not None:
         return gpu.tensor_activity > 0.5
     return (gpu.memory_utilization or 0) > 2
+
+
+def gpu_rests(gpu: GpuReading) -> bool:
+    """It is known to do no work, not even of a kind that needs no tensor cores."""
+    return gpu.memory_utilization is not None and gpu.memory_utilization <= 2 and not gpu_works(gpu)
 
 
 def waits_for_data(stacks: tuple[Stack, ...]) -> bool:
@@ -72,7 +80,11 @@ def judge_stall(snapshot: Snapshot, limits: Limits) -> Verdict | None:
         return Verdict(Cause.ENVIRONMENT, Remedy.END, numbers(groups[Doing.DATA]), summary, (summary,), _NO_CPU)
     if busy := groups[Doing.WORKING] + groups[Doing.DATA]:
         return _judge_slow(snapshot, limits, busy, groups)
-    if idle := groups[Doing.IDLE] + groups[Doing.UNHEARD]:
+    idle = groups[Doing.IDLE] + groups[Doing.UNHEARD]
+    if not idle and groups[Doing.CUDA] and (verdict := _judge_cut(snapshot, f"at step {snapshot.step:,}")):
+        return verdict
+    # A rank in CUDA may only be waiting for an idle one.
+    if idle := idle or groups[Doing.CUDA]:
         if snapshot.stalled_s < limits.idle_s:
             return _judge_slow(snapshot, limits, idle, groups)
         return _hang(snapshot, idle, groups)
@@ -89,10 +101,16 @@ def _doing(rank: RankView, limits: Limits) -> Doing:
     work = rank.work
     if work is None or rank.phase is Phase.SAVING or work.gpu or work.io_bytes_per_s >= WORKING_BYTES_PER_S:
         return Doing.WORKING
-    if _awaited(rank):
+    pending = _pending(rank)
+    # A receive may be posted long before its data is needed.
+    posted = pending is not None and pending.point_to_point and not rank.still and work.cpus >= WORKING_CPUS
+    if _awaited(rank) and not posted:
         return Doing.COLLECTIVE
     if waits_for_data(rank.stacks):
         return Doing.DATA
+    # CUDA and NCCL spin while they wait, so there CPU time is no sign of work.
+    if work.gpu_rests and rank.still and (rank.queue_stands or may_wait_for_cuda(_frames(rank))):
+        return Doing.CUDA
     return Doing.WORKING if work.cpus >= WORKING_CPUS else Doing.IDLE
 
 
@@ -112,6 +130,10 @@ def _judge_rendezvous(snapshot: Snapshot, limits: Limits) -> Verdict | None:
         return None
     if verdict := _judge_cut(snapshot, "during start-up"):
         return verdict
+    # nccl2 builds its communicator here, which can take a minute. A rank that waits for a lost peer may spin too.
+    working = any(rank.work and (rank.work.cpus >= WORKING_CPUS or rank.work.gpu) for rank in inside)
+    if working and snapshot.stalled_s < limits.busy_rendezvous_s:
+        return None
     summary = f"{name(inside)} did not finish the rendezvous in {snapshot.stalled_s:.0f} s"
     return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, (summary,), raised=True)
 
@@ -142,6 +164,8 @@ def _hang(snapshot: Snapshot, idle: list[RankView], groups: Groups) -> Verdict:
     first = idle[0]
     if first in groups[Doing.UNHEARD]:
         what = f"its node has sent no heartbeat for {first.node.silent_s:.0f} s, though its kernel answers"
+    elif first in groups[Doing.CUDA]:
+        what = f"it waits in CUDA{_at(first)}, while its GPU does no work"
     elif child := _stuck_child(first):
         what = f"its loader worker (pid {child.pid}) waits at {_place(user_frame(child))}"
     else:
@@ -157,8 +181,18 @@ def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Ve
     step, evidence = f"at step {snapshot.step:,}", _evidence(groups)
     inside, reporting, done = groups[Doing.COLLECTIVE], groups[Doing.REPORT], groups[Doing.DONE]
 
-    def mismatch(ranks: list[RankView], what: str, advice: str) -> Verdict:
-        return Verdict(Cause.COLLECTIVE_MISMATCH, Remedy.END, numbers(ranks), f"{name(ranks)} {what}", evidence, advice)
+    def mismatch(ranks: list[RankView], what: str, advice: str, sure: bool = True) -> Verdict | None:
+        if not sure and snapshot.stalled_s < limits.unsure_s:
+            return _judge_slow(snapshot, limits, inside, groups)
+        remedy, summary = Remedy.END if sure else Remedy.RESTART, f"{name(ranks)} {what}"
+        cause = Cause.COLLECTIVE_MISMATCH
+        return Verdict(cause, remedy, numbers(ranks), summary, evidence, advice, guess=not sure, unsure=not sure)
+
+    def differ(odd: Calls, rest: Calls, sure: bool) -> Verdict | None:
+        (one, its), (other, theirs) = next(iter(odd.items())), next(iter(rest.items()))
+        what = f"is in {its}{_at(one)} {step}, but {format_ranks(numbers(list(rest)))} in {theirs}{_at(other)}"
+        advice = f"One of them left the loop early. {_UNEVEN}" if one.left_loop != other.left_loop else _MISMATCH
+        return mismatch(list(odd), what, advice, sure)
 
     if verdict := _judge_cut(snapshot, step):
         return verdict
@@ -168,47 +202,72 @@ def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Ve
     if reporting and not inside:
         what = f"called report{_at(reporting[0])}, but {format_ranks(numbers(done))} finished without it"
         return mismatch(reporting, what, _REPORT)
-    if all(_has_entered(rank, _pending(inside[0])) for rank in snapshot.ranks) and not _odd_ones(inside):
+    heads = list(dict.fromkeys((head.group, head.sequence) for head in map(_pending, inside) if _is_shared(head)))
+    for group, sequence in heads:
+        if sides := _sides(_calls_at(snapshot.ranks, group, sequence)):
+            return differ(*sides, sure=True)
+    if stuck := next((head for head in heads if _all_entered(snapshot.ranks, *head)), None):
         # Nobody is missing from the collective, so its data is not getting through.
         if snapshot.stalled_s < limits.idle_s:
             return _judge_slow(snapshot, limits, inside, groups)
-        summary = f"all ranks entered {_awaited(inside[0])} {step}, but it does not finish{_at(inside[0])}"
+        call = next(iter(_calls_at(snapshot.ranks, *stuck).values()))
+        summary = f"all ranks entered {call} {step}, but it does not finish{_at(inside[0])}"
         return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, evidence, raised=True, guess=True)
+
+    # Several ranks may wait for one another, and have nothing to do with those that are in report or have finished.
+    sure = len(inside) == 1 or any(0 < _last(rank, group) < at for rank in done + reporting for group, at in heads)
     if done:
-        return mismatch(done, f"left the loop early and finished {step}{_waiters(groups)}", _UNEVEN)
+        return mismatch(done, f"left the loop early and finished {step}{_waiters(groups)}", _UNEVEN, sure)
     if reporting:
         first, waiters = reporting[0], _waiters({Doing.COLLECTIVE: inside})
         if first.left_loop and not inside[0].left_loop:
-            return mismatch(reporting, f"left the loop early {step}, and is in report{_at(first)}{waiters}", _UNEVEN)
+            what = f"left the loop early {step}, and is in report{_at(first)}{waiters}"
+            return mismatch(reporting, what, _UNEVEN, sure)
         what = f"alone called report {step}{_at(first)}{waiters}"
-        return mismatch(reporting, what, f"{_REPORT} If it left the loop early: {_UNEVEN}")
-    odd = _odd_ones(inside) or inside[:1]
-    rest = [rank for rank in inside if rank not in odd] or inside
-    what = (
-        f"is in {_describe(odd[0])}{_at(odd[0])} {step}, "
-        f"but {format_ranks(numbers(rest))} in {_describe(rest[0])}{_at(rest[0])}"
-    )
-    if odd[0].left_loop != rest[0].left_loop:
-        return mismatch(odd, what, f"One of them left the loop early. {_UNEVEN}")
-    return mismatch(odd, what, _MISMATCH)
+        return mismatch(reporting, what, f"{_REPORT} If it left the loop early: {_UNEVEN}", sure)
+    if sides := _sides({rank: str(_awaited(rank)) for rank in inside}):
+        return differ(*sides, sure=False)
+    what = f"{'waits' if len(inside) == 1 else 'all wait'} in {_awaited(inside[0])} {step}{_at(inside[0])}"
+    return mismatch(inside, what, _MISMATCH, sure=False)
 
 
-def _odd_ones(inside: list[RankView]) -> list[RankView]:
-    """The fewest ranks that wait in something other than the rest."""
-    by_call: dict[tuple, list[RankView]] = defaultdict(list)
-    for rank in inside:
-        pending = _pending(rank)
-        # Only an all-reduce is sure to have inputs of one size on every rank.
-        sizes = pending.sizes if pending and pending.name == "all_reduce" else ()
-        by_call[_awaited(rank), sizes].append(rank)
-    return min(reversed(by_call.values()), key=len) if len(by_call) > 1 else []
+def _is_shared(entry: Collective | None) -> TypeGuard[Collective]:
+    """Its group and sequence number mean the same call on every rank."""
+    return entry is not None and not entry.point_to_point
 
 
-def _has_entered(rank: RankView, collective: Collective | None) -> bool:
-    if collective is None or collective.point_to_point:
-        return rank.phase not in (Phase.REPORT, Phase.DONE)
-    own = [entry.sequence for entry in rank.collectives if entry.group == collective.group and not entry.point_to_point]
-    return max(own) >= collective.sequence if own else rank.phase not in (Phase.REPORT, Phase.DONE)
+def _calls_at(ranks: tuple[RankView, ...], group: str, sequence: int) -> Calls:
+    """What each rank called at this place in the group's order. A batch goes by its first member."""
+    calls: Calls = {}
+    for rank in ranks:
+        for entry in filter(_is_shared, rank.collectives):
+            if (entry.group, entry.sequence) == (group, sequence):
+                # Only an all-reduce is sure to have inputs of one size on every rank.
+                sizes = f" of {list(entry.sizes[0])}" if entry.sizes and entry.name == "all_reduce" else ""
+                calls.setdefault(rank, entry.name + sizes)
+    return calls
+
+
+def _sides(calls: Calls) -> tuple[Calls, Calls] | None:
+    """The fewest ranks that made another call than the rest, and the rest. None if all made the same."""
+    counts = Counter(calls.values())
+    if len(counts) < 2:
+        return None
+    rarest = min(reversed(counts), key=counts.__getitem__)
+    odd = {rank: call for rank, call in calls.items() if call == rarest}
+    return odd, {rank: call for rank, call in calls.items() if rank not in odd}
+
+
+def _last(rank: RankView, group: str) -> int:
+    """The sequence number of the rank's last collective in the group, or 0 if none is known."""
+    return max((entry.sequence for entry in rank.collectives if _is_shared(entry) and entry.group == group), default=0)
+
+
+def _all_entered(ranks: tuple[RankView, ...], group: str, sequence: int) -> bool:
+    """Whether every rank that is known to be in the group has come this far."""
+    known = [last for rank in ranks if (last := _last(rank, group))]
+    least = len(ranks) if group.endswith(":0") else min(2, len(ranks))  # Every rank is in the default group.
+    return len(known) >= least and min(known) >= sequence
 
 
 def _pending(rank: RankView) -> Collective | None:
@@ -220,12 +279,6 @@ def _awaited(rank: RankView) -> str | None:
     if pending := _pending(rank):
         return pending.name
     return next((waits_in(stack) for stack in rank.stacks if stack.training), None)
-
-
-def _describe(rank: RankView) -> str:
-    pending = _pending(rank)
-    sizes = f" of {list(pending.sizes[0])}" if pending and pending.sizes and pending.name == "all_reduce" else ""
-    return f"{_awaited(rank)}{sizes}"
 
 
 def _frames(rank: RankView) -> tuple[Frame, ...]:
@@ -266,6 +319,7 @@ def _evidence(groups: Groups) -> tuple[str, ...]:
         Doing.DATA: "waiting for Ray Data",
         Doing.REPORT: "waiting in report",
         Doing.COLLECTIVE: "waiting in a collective",
+        Doing.CUDA: "waiting in CUDA",
         Doing.DONE: "finished",
     }
     return tuple(

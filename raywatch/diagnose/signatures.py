@@ -6,6 +6,7 @@ Patterns are RE2 and ignore case. Where several match one line, the strongest wi
 from dataclasses import dataclass
 from enum import IntEnum
 
+from raywatch.diagnose.advice import GIB_ERRORS
 from raywatch.diagnose.causes import Cause
 
 
@@ -74,7 +75,8 @@ _OUTSIDE = (
     _signature(
         Cause.GPU_HARDWARE,
         Strength.DECISIVE,
-        _XID + r"(?:46|48|62|64|74|79|94|95|109|110|119|120|136|140|143|14[4-9]|150|155|156|158)\b",
+        _XID + r"(?:46|48|62|64|74|79|94|95|109|110|119|120|136|140|143|151|155|156|158)\b",
+        _XID + r"(?:14[4-9]|150)\b.*\bFatal|recovery action changed.* to .*(?:GPU Reset|Node Reboot) Required",
         r"fallen off the bus|GPU is lost|GPU_IS_LOST|GpuIsLost|GPU requires reset|RmInitAdapter failed",
         r"uncorrectable (?:ECC|NVLink) error|cudaError(?:ECC|Nvlink)Uncorrectable|CUDA_ERROR_\w+_UNCORRECTABLE",
         r"double.bit (?:ECC )?error (?:\(DBE\) )?(?:has been |was )?(?:detected|encountered)|SXid.*, Fatal",
@@ -132,7 +134,8 @@ _NAMED = (
         r"Error building extension|Ninja is required|Failed to find C compiler|InvalidCxxCompiler|Python\.h: No such",
         r"operator torchvision::\w+ does not exist|Could not load library lib|CUDA Setup failed|Illegal instruction \(",
         r"couldn't communicate with the NVIDIA driver|Failed to initialize NVML|CUDA unknown error|exec format error",
-        r"Too many open files|received 0 items of ancdata",
+        r"Too many open files|received 0 items of ancdata|Failed to initialize any NET plugin",
+        GIB_ERRORS,
         r"torch\.cuda\.is_available\(\) is False|ImagePullBackOff|ErrImagePull|only supports Ampere",
     ),
     _signature(
@@ -202,7 +205,7 @@ _NAMED = (
 
 _PROBABLE = (
     _signature(Cause.GPU_HARDWARE, Strength.LIKELY, r"unspecified launch failure"),
-    _signature(Cause.UNKNOWN, Strength.LIKELY, r"CUDA error: unknown error"),
+    _signature(Cause.UNKNOWN, Strength.LIKELY, r"CUDA error: unknown error|the launch timed out|busy or unavailable"),
     _signature(Cause.GPU_OOM, Strength.LIKELY, r"CUBLAS_STATUS_NOT_INITIALIZED|Unable to find a valid cuDNN algorithm"),
     _signature(
         Cause.USER_ERROR,

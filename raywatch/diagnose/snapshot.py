@@ -19,6 +19,7 @@ class NodeView:
     gone: str | None = None
     """Proof that it is gone, in words."""
     draining: bool = False
+    runs_driver: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Work:
     cpus: float
     io_bytes_per_s: float
     gpu: bool = False
+    gpu_rests: bool = False
+    """Its GPUs have been read, and have lately done no work of any kind."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,10 +56,17 @@ class RankView:
     declared_s: float = 0.0
     """The limit given to `raywatch.phase`; NaN if it gave none."""
     exit: Exit | None = None
+    dead_s: float = 0.0
     ray_says: str = ""
     """Ray's account of the process's death."""
     failure: Failure | None = None
     stopped_s: float = 0.0
+    has_gpu: bool = False
+    """Ray gave it one, whether or not NVML can read it."""
+    uses_gib: bool = False
+    """NCCL is set to use Google's gIB network."""
+    failed_to_join: bool = False
+    """It met a CUDA error in Ray Train's set-up, whose errors name no rank."""
     gpus: tuple[GpuReading, ...] = ()
     gpu_error: str | None = None
     """A contained hardware error during this attempt."""
@@ -64,6 +74,10 @@ class RankView:
     """None until it has been measured."""
     collectives: tuple[Collective, ...] = ()
     stacks: tuple[Stack, ...] = ()
+    still: bool = False
+    """Its training thread had the same stack in the last two inspections."""
+    queue_stands: bool = False
+    """In both of them, its GPU's default stream held work that did not end."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,10 @@ class Snapshot:
     """Pairs of node ids that cannot reach each other."""
     no_free_cpu: bool = False
     """A task waits for a CPU, placement groups reserve them all, and no machine is on its way."""
+    under_way: bool = True
+    """The attempt has finished a step or a report."""
+    retired_in_vain: bool = False
+    """A node was retired for an ambiguous CUDA error, and the run has got no further since."""
 
     @property
     def step(self) -> int:
@@ -89,6 +107,12 @@ def name(ranks: list[RankView]) -> str:
     addresses = list(dict.fromkeys(rank.node.address for rank in ranks))
     where = ", ".join(addresses) if len(addresses) <= 2 else f"{len(addresses)} nodes"
     return f"{format_ranks(numbers(ranks))} ({where})"
+
+
+def when(snapshot: Snapshot) -> str:
+    if all(rank.phase < Phase.SETUP or rank.failed_to_join for rank in snapshot.ranks):
+        return "during start-up"
+    return f"at step {snapshot.step:,}"
 
 
 def numbers(ranks: list[RankView]) -> tuple[int, ...]:

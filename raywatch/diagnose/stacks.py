@@ -20,6 +20,10 @@ _WAITS = re.compile(
     r"send|recv|(?:send|recv|broadcast|scatter)_object_list|(?:monitored_)?barrier|broadcast|(?:all_)?reduce"
     r"|(?:all_)?gather(?:_object)?|all_gather_(?:into_tensor|single)|scatter|reduce_scatter\w*|all_to_all\w*"
 )
+_CUDA_FILES = re.compile(
+    r".*/torch/(?:cuda/\w+|nn/parallel/distributed|distributed/(?:distributed_c10d|utils|_functional_collectives))\.py"
+)
+_PICKLING = ("_object_to_tensor", "_tensor_to_object")
 
 
 def user_frame(stack: Stack) -> Frame | None:
@@ -39,6 +43,11 @@ def waits_in(stack: Stack) -> str | None:
         if frame.file.endswith("torch/distributed/distributed_c10d.py") and _WAITS.fullmatch(frame.function):
             return frame.function
     return None
+
+
+def may_wait_for_cuda(frames: Sequence[Frame]) -> bool:
+    """Whether the innermost frame is in a part of torch whose native calls do nothing but drive CUDA or NCCL."""
+    return bool(frames and _CUDA_FILES.fullmatch(frames[-1].file) and frames[-1].function not in _PICKLING)
 
 
 def format_stacks(by_rank: Mapping[int, Sequence[Stack]]) -> str:

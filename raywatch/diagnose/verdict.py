@@ -32,3 +32,5 @@ class Verdict:
     """The wait might have ended by itself."""
     cut: tuple[str, str] | None = None
     """The ids of two nodes that cannot reach each other."""
+    unsure: bool = False
+    """The code may be at fault. If the same happens again with no progress between, the run ends."""

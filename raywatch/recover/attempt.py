@@ -11,6 +11,7 @@ from typing import Any
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.evidence import Exit
 from raywatch.diagnose.explain import Finding, explain_exception
+from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import Failure, RankView
 from raywatch.diagnose.verdict import Verdict
 from raywatch.recover.process import Process
@@ -66,6 +67,7 @@ class Attempt:
     _deaths: dict[int, tuple[str, float]] = field(default_factory=dict)
     _old_gpu_errors: dict[Process, set[str | None]] = field(default_factory=dict)
     _stopped_at: dict[int, float] = field(default_factory=dict)
+    _exited_at: dict[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.began_at = self.clock.now()
@@ -165,7 +167,7 @@ class Attempt:
 
     @property
     def troubled(self) -> bool:
-        return bool(self._failures or self._deaths or self._stopped_at)
+        return bool(self._failures or self._deaths or self._stopped_at or self._exited_at)
 
     def failure(self, rank: int | None) -> Failure | None:
         if rank not in self._failures:
@@ -188,6 +190,10 @@ class Attempt:
                 exit=worker.vitals.exit,
                 gpus=worker.vitals.gpus,
             )
+            if hello := worker.hello:
+                view.has_gpu, view.uses_gib = bool(hello.watched.gpu_ids), hello.uses_gib
+            if position.phase is Phase.FAILED and self.launched_at is None:
+                view.failed_to_join = True
             if position.declared:
                 view.declared, view.declared_s = position.declared, position.declared_s
             if worker.ailing_gpus or worker not in self._old_gpu_errors:
@@ -202,6 +208,8 @@ class Attempt:
                 view.ray_says, at = self._deaths[rank]
                 if view.exit is None and now - at >= _SENTINEL_FIRST_S and not worker.node.doubted:
                     view.exit = Exit(signal=None, code=None)
+            if view.exit is not None:
+                view.dead_s = now - self._exited_at.setdefault(rank, now)
             views.append(view)
         return tuple(views)
 

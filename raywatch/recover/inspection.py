@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from raywatch.diagnose.evidence import Collective, Stack
+from raywatch.diagnose.evidence import Collective, Frame, Stack
 from raywatch.recover.nodes import Node
 from raywatch.recover.process import Process
 from raywatch.recover.timing import reply_within
 
-_OWN_ANSWER_S, _SENTINEL_ANSWER_S = 1.0, 8.0
+_OWN_ANSWER_S, _SENTINEL_ANSWER_S = 1.5, 8.0
 _MOST_PEERS = 32
 
 
@@ -17,6 +17,12 @@ _MOST_PEERS = 32
 class Inside:
     stacks: tuple[Stack, ...] = ()
     collectives: tuple[Collective, ...] = ()
+    queue_stands: bool = False
+
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        """The training thread's."""
+        return next((stack.frames for stack in self.stacks if stack.training), ())
 
 
 async def look_inside(worker: Process, with_children: bool = False) -> Inside:
@@ -25,13 +31,12 @@ async def look_inside(worker: Process, with_children: bool = False) -> Inside:
     if node.gone or node.doubted or worker.pid is None or worker.exited:
         return Inside()
     inside = None if worker.stopped else await reply_within(worker.actor.inspect.remote(), _OWN_ANSWER_S)
-    frames = [frame for stack in inside.stacks if stack.training for frame in stack.frames] if inside else []
-    loading = any(frame.function == "_try_get_data" for frame in frames)
+    loading = inside is not None and any(frame.function == "_try_get_data" for frame in inside.frames)
     if node.sentinel and (inside is None or loading or with_children):
         stacks = await reply_within(node.sentinel.stacks.remote(worker.pid), _SENTINEL_ANSWER_S) or ()
         if inside is None:
             return Inside(stacks)
-        return Inside(inside.stacks + tuple(stack for stack in stacks if stack.child), inside.collectives)
+        return replace(inside, stacks=inside.stacks + tuple(stack for stack in stacks if stack.child))
     return inside or Inside()
 
 

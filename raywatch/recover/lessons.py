@@ -1,9 +1,11 @@
 """What a run's earlier attempts have taught: deadlines, and how many more it deserves."""
 
+from dataclasses import replace
+
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.retries import Allowance, Tally, decide_retry, non_finite_came_back
-from raywatch.diagnose.verdict import Verdict
+from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.recover.attempt import Attempt
 
 
@@ -14,6 +16,9 @@ class Lessons:
         self._non_finite_at: int | None = None
         self.longest_waits_s: dict[Phase, float] = {}
         self.hung_at_step: int | None = None
+        self.retired_at_step: int | None = None
+        """Where a node was last retired for an error that may be the code's."""
+        self._disagreed_at_step: int | None = None
         self.failed_starts = 0
         self.restart_s = 0.0
         self.last_cause = Cause.UNKNOWN
@@ -27,6 +32,12 @@ class Lessons:
         started, under_way = attempt.launched_at is not None, attempt.under_way_at is not None
         if verdict.guess:
             self.hung_at_step = attempt.step
+        if verdict.unsure and verdict.remedy is Remedy.RETIRE:
+            self.retired_at_step = attempt.step
+        elif verdict.unsure and self._disagreed_at_step == attempt.step:
+            verdict = replace(verdict, remedy=Remedy.END)
+        elif verdict.unsure:
+            self._disagreed_at_step = attempt.step
         self.failed_starts = 0 if started else self.failed_starts + (verdict.cause is Cause.NETWORK)
         if verdict.ranks:
             self.last_cause = verdict.cause

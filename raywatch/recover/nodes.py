@@ -33,8 +33,9 @@ _SentinelActor = ray.remote(num_cpus=0)(Sentinel)
 
 
 class Node:
-    def __init__(self, info: dict[str, Any], now: float) -> None:
+    def __init__(self, info: dict[str, Any], now: float, runs_driver: bool = False) -> None:
         self.id: str = info["NodeID"]
+        self.runs_driver = runs_driver
         self.address: str = info["NodeManagerAddress"]
         self.port: int = info["NodeManagerPort"]
         self.labels: dict[str, str] = info.get("Labels", {})
@@ -90,7 +91,8 @@ class Node:
 
     def view(self, now: float) -> NodeView:
         unanswered_s = now - max(self.heard_at, self.answered_at) if self.doubted else 0.0
-        return NodeView(self.id, self.address, now - self.heard_at, unanswered_s, self.gone, self.leaves_at is not None)
+        draining = self.leaves_at is not None
+        return NodeView(self.id, self.address, now - self.heard_at, unanswered_s, self.gone, draining, self.runs_driver)
 
 
 class Nodes:
@@ -192,7 +194,7 @@ class Nodes:
         self._listed_at = now = self.clock.now()
         alive = {info["NodeID"]: info for info in ray.nodes() if info["Alive"]}
         for node_id in alive.keys() - self._nodes.keys():
-            self._nodes[node_id] = Node(alive[node_id], now)
+            self._nodes[node_id] = Node(alive[node_id], now, node_id == self._home)
         for node_id in self._nodes.keys() - alive.keys():
             node = self._nodes.pop(node_id)
             while node.knocks:

@@ -23,6 +23,7 @@ class Hello:
     metadata: Any
     """Ray Train's own description of it."""
     storage_problem: str | None
+    uses_gib: bool = False
 
 
 class Process:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from raywatch.config import WatchConfig
@@ -58,7 +59,12 @@ class Referee:
         self.paused = any(worker.paused for worker in attempt.workers)
         self.stall.follow(views, self.paused)
         self.limits = set_limits(self._config, self._history(views, tracked, has_spare), views)
-        self.snapshot = self.stall.snapshot(views, self.limits)
+        retired_at = self._lessons.retired_at_step
+        self.snapshot = replace(
+            self.stall.snapshot(views, self.limits),
+            under_way=attempt.under_way_at is not None,
+            retired_in_vain=retired_at is not None and attempt.step <= retired_at,
+        )
         return judge_faults(self.snapshot, self.limits) or self._judge_start() or self._judge_stall()
 
     @property
@@ -100,6 +106,8 @@ class Referee:
         verdict = None if self.paused else judge_stall(self.snapshot, self.limits)
         if verdict is None or self.attempt.stage is not Stage.TRAINING:
             return verdict
+        if verdict.remedy is not Remedy.WARN:
+            self.stall.call_untypical()
         if verdict.remedy is Remedy.WARN or self._config.on_hang == "warn":
             key = f"stall {_NUMBERS.sub('', verdict.summary)}"
             self._news.warn_once(key, verdict.summary, verdict.ranks, f"{verdict.advice}\n{self.stacks()}".strip())

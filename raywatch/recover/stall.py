@@ -8,9 +8,10 @@ import ray
 
 from raywatch import _ray
 from raywatch.diagnose.deadlines import Limits
-from raywatch.diagnose.hangs import gpu_works, waits_for_data
+from raywatch.diagnose.hangs import gpu_rests, gpu_works, waits_for_data
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import RankView, Snapshot, Work
+from raywatch.diagnose.stacks import may_wait_for_cuda
 from raywatch.recover.attempt import Attempt, Stage
 from raywatch.recover.inspection import Inside, find_cuts, look_inside
 from raywatch.recover.timing import spawn
@@ -26,6 +27,7 @@ class _Sample(NamedTuple):
     cpu_s: float
     io_bytes: int
     gpu: bool
+    gpu_rests: bool
 
 
 class Stall:
@@ -64,6 +66,10 @@ class Stall:
             self.phase = Phase.BETWEEN_EPOCHS if any(view.left_loop for view in views) else Phase.STEP
         self.moves = moves
 
+    def call_untypical(self) -> None:
+        """It has been judged a hang, so its length says nothing of normal waits, even if it ends by itself."""
+        self._typical = False
+
     def snapshot(self, views: tuple[RankView, ...], limits: Limits) -> Snapshot:
         if self.noticed:
             self._consider_inspection(views, limits)
@@ -71,6 +77,9 @@ class Stall:
                 view.work = self._measure(view, limits.idle_s)
                 inside = self._insides.get(view.rank, Inside())
                 view.stacks, view.collectives = inside.stacks, inside.collectives
+                before = self._insides_before.get(view.rank, Inside())
+                view.still = bool(inside.frames) and inside.frames == before.frames
+                view.queue_stands = inside.queue_stands and before.queue_stands
         failure = self._attempt.failure(None)
         return Snapshot(views, self.seconds, failure, self._inspections >= 2, self._cuts, self._no_free_cpu)
 
@@ -79,6 +88,7 @@ class Stall:
         self._typical = False
         self._samples: dict[int, deque[_Sample]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._insides: dict[int, Inside] = {}
+        self._insides_before: dict[int, Inside] = {}
         self._inspection: asyncio.Task | None = None
         self._inspections = 0
         self._inspected_s = 0.0
@@ -91,7 +101,8 @@ class Stall:
         activity = worker.vitals.activity
         if activity is None or worker.heard_at < self._since + min(_SETTLED_S, window_s / 4):
             return None
-        latest = _Sample(worker.heard_at, activity.cpu_s, activity.io_bytes, any(map(gpu_works, view.gpus)))
+        rests = bool(view.gpus) and all(map(gpu_rests, view.gpus))
+        latest = _Sample(worker.heard_at, activity.cpu_s, activity.io_bytes, any(map(gpu_works, view.gpus)), rests)
         if not samples or latest.at - samples[-1].at >= min(window_s, self.seconds) / _SAMPLES:
             samples.append(latest)
         while latest.at - samples[0].at > window_s and len(samples) > 2:
@@ -104,6 +115,7 @@ class Stall:
             cpus=max((latest.cpu_s - start.cpu_s) / (latest.at - start.at) for start in starts),
             io_bytes_per_s=max((latest.io_bytes - start.io_bytes) / (latest.at - start.at) for start in starts),
             gpu=latest.gpu or any(sample.gpu for sample in samples if sample.at >= recent.at),
+            gpu_rests=latest.gpu_rests and all(sample.gpu_rests for sample in samples if sample.at >= recent.at),
         )
 
     def _consider_inspection(self, views: tuple[RankView, ...], limits: Limits) -> None:
@@ -122,7 +134,10 @@ class Stall:
         # During the rendezvous, a worker's actor thread is the one that waits.
         insides = [] if joining else await asyncio.gather(*map(look_inside, workers))
         waiting = (
-            view.phase is Phase.REPORT or any(not entry.finished for entry in inside.collectives)
+            view.phase is Phase.REPORT
+            or any(not entry.finished for entry in inside.collectives)
+            or inside.queue_stands
+            or may_wait_for_cuda(inside.frames)
             for view, inside in zip(views, insides, strict=False)
         )
         cuts = await find_cuts(list(dict.fromkeys(worker.node for worker in workers))) if all(waiting) else ()
@@ -131,7 +146,7 @@ class Stall:
         if any(_passed(self._insides.get(rank), inside) for rank, inside in enumerate(insides)):
             self._reset(self._attempt.clock.now())
             return
-        self._insides, self._cuts = dict(enumerate(insides)), cuts
+        self._insides_before, self._insides, self._cuts = self._insides, dict(enumerate(insides)), cuts
         self._no_free_cpu = any(waits_for_data(inside.stacks) for inside in insides) and _no_free_cpu()
         self._inspections, self._inspected_s = self._inspections + 1, self.seconds
 

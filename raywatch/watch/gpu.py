@@ -23,6 +23,7 @@ _FATAL = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "the GPU is lost: it has fallen off the bus or stopped answering",
     pynvml.NVML_ERROR_RESET_REQUIRED: "the GPU needs a reset",
 }
+_RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older releases of pynvml do not name
 _THROTTLING = {
     0x04: "power cap",
     0x08: "hardware slowdown",
@@ -147,6 +148,9 @@ class _Card:
             self.health.see_ecc_errors(errors)
         if rows := self.ask(pynvml.nvmlDeviceGetRemappedRows):
             self.health.see_remapping(pending=bool(rows[2]), failed=bool(rows[3]))
+        fields = self.ask(pynvml.nvmlDeviceGetFieldValues, [_RECOVERY_ACTION])
+        if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS:
+            self.health.see_recovery_action(fields[0].value.uiVal)
 
         rates = self.ask(pynvml.nvmlDeviceGetUtilizationRates)
         memory = self.ask(pynvml.nvmlDeviceGetMemoryInfo)

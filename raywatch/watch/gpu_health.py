@@ -18,11 +18,25 @@ _REPLACE = {
     109: "a context switch timed out",
     140: "unrecovered memory error",
     **dict.fromkeys((119, 120), "the GPU's system processor failed"),
-    **dict.fromkeys((74, *range(144, 151)), "NVLink error"),
+    74: "NVLink error",
+    151: "a key rotation failed",
     **dict.fromkeys((110, 136, 143, 155, 156, 158), "the GPU needs a reset"),
 }
 _CONTAINED = 94
+_RESTART = {
+    _CONTAINED: "contained memory error",
+    8: "the GPU stopped processing",
+    **dict.fromkeys((39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136)), "an engine of the GPU failed"),
+}
+# The driver's own verdicts, by NVML's numbers. They also cover faults from before anybody listened.
+_RECOVERIES = {1: "a reset", 2: "a reboot of its node", 6: "a reset of its bus", 7: "a reboot of the system"}
+_LESSER_RECOVERIES = {
+    3: "the driver wants peer-to-peer traffic drained",
+    4: "the driver wants a reset once the work has ended",
+    5: "the driver wants its IMEX domain recovered",
+}
 _NOTES = {
+    **dict.fromkeys(range(144, 151), "NVLink error"),  # About half are harmless, so the driver's verdict decides.
     13: "engine exception, usually the program's fault",
     31: "page fault, usually the program's fault",
     **dict.fromkeys((11, 25, 32, 69, 80), "usually the program's fault"),
@@ -43,7 +57,8 @@ class Health:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._fault: str | None = None
-        self._contained = 0
+        self._restart: str | None = None
+        self._restarts = 0
         self._contained_s = -math.inf
         self._notes: dict[str, float] = {}
         self._ecc_errors: int | None = None
@@ -58,11 +73,21 @@ class Health:
     def see_xid(self, xid: int) -> None:
         if xid in _REPLACE:
             self.fail(f"Xid {xid}: {_REPLACE[xid]}")
-        elif xid == _CONTAINED:
-            self._contained += 1
-            self._contained_s = time.monotonic()
+        elif xid in _RESTART:
+            # The count makes each new error's words differ from the last one's.
+            self._restarts += 1
+            count = f" ({self._restarts} so far)" if self._restarts > 1 else ""
+            self._restart = f"Xid {xid}: {_RESTART[xid]}{count}"
+            if xid == _CONTAINED:
+                self._contained_s = time.monotonic()
         else:
             self._note(f"Xid {xid}: {_NOTES[xid]}" if xid in _NOTES else f"Xid {xid}")
+
+    def see_recovery_action(self, action: int) -> None:
+        if action in _RECOVERIES:
+            self.fail(f"the driver says that it needs {_RECOVERIES[action]}")
+        elif action in _LESSER_RECOVERIES:
+            self._note(_LESSER_RECOVERIES[action])
 
     def see_ecc_errors(self, count: int) -> None:
         """Uncorrected errors from before the run do not count."""
@@ -83,14 +108,9 @@ class Health:
         self._remap_failed = failed
 
     def added_to(self, reading: GpuReading) -> GpuReading:
-        restart = None
-        if self._contained:
-            # The count makes each new error's words differ from the last one's.
-            restart = f"Xid {_CONTAINED}: contained memory error"
-            restart += f" ({self._contained} so far)" if self._contained > 1 else ""
         with self._lock:
             notes = tuple(words for words, seen_s in self._notes.items() if time.monotonic() - seen_s < _NOTE_S)
-            return replace(reading, fault=self._fault, restart=restart, notes=notes)
+            return replace(reading, fault=self._fault, restart=self._restart, notes=notes)
 
     def _note(self, words: str) -> None:
         with self._lock:

@@ -29,13 +29,17 @@ _OWN_LOG = "raywatch-nccl-"
 
 def settings_to_copy(environ: Mapping[str, str]) -> dict[str, str]:
     """The driver's settings that mean the same on every node."""
-    gib = environ.get("NCCL_NET", "").lower() == "gib" or "/gib/" in environ.get("NCCL_TUNER_CONFIG_PATH", "")
+    gib = uses_gib(environ) or "/gib/" in environ.get("NCCL_TUNER_CONFIG_PATH", "")
     return {
         name: value
         for name, value in environ.items()
         if (_COPIED.fullmatch(name) and not _OF_ONE_NODE.fullmatch(name) and not (gib and _OF_GIB.fullmatch(name)))
         or (name == "NCCL_DEBUG_FILE" and "%h" in value and "%p" in value)
     }
+
+
+def uses_gib(environ: Mapping[str, str]) -> bool:
+    return environ.get("NCCL_NET", "").lower() == "gib"
 
 
 def prepare(folder: str | Path | None) -> None:

@@ -33,7 +33,7 @@ def rank(number, silent_s=0.0, unanswered_s=0.0, draining=False, **fields):
 
 def waiting(number, name="all_reduce", sizes=((8,),), **fields):
     """On a GPU, a rank that waits looks busy."""
-    return rank(number, **{"work": BUSY, "collectives": (Collective("0", 7, name, sizes, 0.0, False),), **fields})
+    return rank(number, **{"work": BUSY, "collectives": (Collective("nccl:0", 7, name, sizes, 0.0, False),), **fields})
 
 
 def raised(text, age_s):

@@ -3,13 +3,16 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import json
 import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
+import types
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -140,11 +143,50 @@ class Injector:
     def awkward_bug(self, *_):
         raise AwkwardError(threading.Lock(), "x" * 5_000_000)
 
+    def cuda_busy(self, *_):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    def cublas_fails(self, *_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`")
+
+    def receive(self, *_):
+        import torch.distributed
+
+        torch.distributed.recv(torch.zeros(1), 1 - self.rank)
+
+    def spin(self, fault, _):
+        """One native call that keeps a core busy, as a wait in CUDA does, and a long computation too."""
+        native_spin(fault.seconds or 3600)()
+
+    def spin_in_torch_cuda(self, *_):
+        import torch
+
+        torch.cuda._lazy_init, torch._C._cuda_getCurrentBlasHandle = lambda: None, native_spin(3600)
+        torch.cuda.current_blas_handle()
+
+    def spin_behind_a_kernel(self, fault, index):
+        """To the probe alone, torch shows a GPU whose stream never empties."""
+        import torch
+
+        torch.cuda.is_initialized = lambda: sys._getframe(1).f_globals["__name__"] == "raywatch.watch.cuda"
+        torch.cuda.set_device = lambda _: None
+        torch.cuda.device_count, torch._C._cuda_hasPrimaryContext = lambda: 1, lambda _: True
+        torch.cuda.default_stream = lambda _: types.SimpleNamespace(query=lambda: False)
+        self.spin(fault, index)
+
     def nccl_warn(self, *_):
         """NCCL cannot run here, so this writes what it would, where it would."""
         path = os.environ["NCCL_DEBUG_FILE"].replace("%h", socket.gethostname()).replace("%p", str(os.getpid()))
         with contextlib.closing(open(path, "a")) as log:
             log.write(f"\nhost:{os.getpid()}:7 [0] include/alloc.h:179 NCCL WARN Cuda failure 'out of memory'\n")
+
+
+def native_spin(seconds):
+    libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
+    threading.Timer(seconds, libc.pthread_spin_unlock, [lock]).start()
+    return functools.partial(libc.pthread_spin_lock, lock)
 
 
 class AwkwardError(Exception):

@@ -64,7 +64,7 @@ def tracked(config):
     scaler = torch.amp.GradScaler("cpu", growth_interval=5)
     data = Points(fault if config.get("loader_workers") else None)
     loader = DataLoader(data, batch_size=BATCH, shuffle=True, num_workers=config.get("loader_workers", 0))
-    loader = ray.train.torch.prepare_data_loader(loader)
+    loader = ray.train.torch.prepare_data_loader(loader, move_to_device=False)
     sums = {"batches": 0}
     state = raywatch.track(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, sums=sums)
     fault("restored")

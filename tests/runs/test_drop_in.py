@@ -89,9 +89,10 @@ def test_nccl_settings_and_warnings(local_ray):
     )
     run.value()
     (report,) = run.lines("reports")
+    safe = "0" if torch.__version__ >= "2.16" and torch.distributed.is_nccl_available() else "3"
     for seen in report["metrics"]:
         assert [seen[f"NCCL_{name}"] for name in ("ALGO", "PROTO", "BUFFSIZE")] == ["shell", "job", "worker"]
-        assert (seen["NCCL_DEBUG"], seen["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ("WARN", "3")
+        assert (seen["NCCL_DEBUG"], seen["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ("WARN", safe)
         assert "NCCL_HOSTID" not in seen
     assert [seen["gpus"] for seen in report["metrics"]] == [[0], [1]]
     assert run.output.count("Cuda failure 'out of memory'") == 1

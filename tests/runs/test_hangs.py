@@ -84,6 +84,20 @@ def test_ranks_that_disagree_end_the_run_with_advice(local_ray, mistake, rank, w
     assert rank is None or incident["ranks"] == [rank]
 
 
+def test_a_stall_that_proves_no_mismatch_is_restarted_once_and_then_ends_the_run(local_ray):
+    both = [Fault("receive", rank, 1, always=True) for rank in (0, 1)]
+    run = Run(local_ray, faults=both, watch={"hang_timeout_s": 3})
+    assert "all wait in recv" in run.finish()["message"]
+    told = [(incident["cause"], incident["action"]) for incident in run.incidents]
+    assert told == [("collective_mismatch", "restart"), ("collective_mismatch", "gave_up")]
+
+
+def test_a_rendezvous_in_which_a_rank_works_may_outlast_the_usual_deadline(local_ray):
+    run = Run(local_ray, "untracked", [Fault("spin", 1, point="rendezvous", seconds=13)], config={"epochs": 1})
+    run.value()
+    assert run.story == []
+
+
 def test_ray_data_without_a_cpu_ends_the_run_with_advice(local_ray):
     run = Run(local_ray, "starved", rows=10, workers=1, scaling={"resources_per_worker": {"CPU": 6}})
     assert "Ray Data has no CPU" in run.finish()["message"]

@@ -38,6 +38,17 @@ def test_an_untracked_function_hears_of_a_drills_notice_and_moves_after_it_saves
     assert [(incident["cause"], incident["action"]) for incident in run.incidents] == [("preemption", "move")]
 
 
+def test_a_growth_after_a_preemption_is_no_second_preemption(cluster):
+    options = {"workers": (1, 3), "failures": {"max_preemption_failures": 1}, "config": {"epochs": 20, "step_s": 0}}
+    run = Run(cluster, faults=[Fault("notice", 1, 1, seconds=6)], linger=True, **options)
+    run.wait(lambda: run.lines("incidents"), "the shrinking")
+    cluster.add_node()
+    run.wait(lambda: len(run.lines("incidents")) == 2, "the growth")
+    run.hurry()
+    run.value()
+    assert [attempt["workers"] for attempt in run.status["attempts"]] == [3, 2, 3]
+
+
 def test_an_elastic_run_shrinks_and_grows_with_no_sample_skipped_or_repeated(cluster):
     config = {"log_samples": True, "accumulate": 1, "epochs": 20, "linger_s": 0.5, "step_s": 0}
     run = Run(cluster, faults=[Fault("vanish", 1, 5)], workers=(1, 3), config=config, linger=True)

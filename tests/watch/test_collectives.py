@@ -3,6 +3,8 @@ import sys
 import threading
 from types import SimpleNamespace
 
+import pytest
+
 from raywatch.diagnose.evidence import Collective
 from raywatch.watch.collectives import recent_collectives
 from testbed import wait_until
@@ -92,10 +94,35 @@ def test_the_limit_does_not_hide_the_oldest_unfinished_entry(monkeypatch):
     entries = [entry(1), entry(2, state="started"), entry(3), entry(4), send]
     use_nccl_dump(monkeypatch, lambda **_: pickle.dumps({"entries": entries}))
     assert recent_collectives(limit=2, timeout_s=120) == (
-        Collective("0", 2, "all_reduce", ((2, 3),), 2.0, finished=False),
-        Collective("0", 4, "all_reduce", ((2, 3),), 4.0, finished=True),
-        Collective("0", 1, "send", ((2, 3),), 9.0, finished=False, point_to_point=True),
+        Collective("nccl:0", 2, "all_reduce", ((2, 3),), 2.0, finished=False),
+        Collective("nccl:0", 4, "all_reduce", ((2, 3),), 4.0, finished=True),
+        Collective("nccl:0", 1, "send", ((2, 3),), 9.0, finished=False, point_to_point=True),
     )
+
+
+@pytest.mark.parametrize("state", ["completed", "started"])
+@pytest.mark.parametrize(
+    ("members", "closer", "numbers"),
+    [
+        (["send 0->1", "recv 0<-1"], "coalesced", {"is_p2p": True, "p2p_seq_id": 2, "collective_seq_id": 1}),
+        (["_broadcast_oop"] * 2, "ALLGATHER_coalesced", {"collective_seq_id": 2}),
+    ],
+)
+def test_the_members_of_a_batch_end_with_it(monkeypatch, members, closer, numbers, state):
+    states = [*((name, "scheduled") for name in members), (closer, state)]
+    batch = [entry(at, profiling_name=f"nccl:{name}", state=own, **numbers) for at, (name, own) in enumerate(states, 2)]
+    use_nccl_dump(monkeypatch, lambda **_: pickle.dumps({"entries": [entry(1), *batch, entry(9, state="scheduled")]}))
+    found = recent_collectives(timeout_s=120)
+    assert [each.finished for each in found] == [True, *[state == "completed"] * 3, False]
+
+
+def test_nccl2s_recorder_is_read_beside_gloos(monkeypatch):
+    def dump(backend="gloo", **_):
+        at = {"gloo": 1, "nccl2": 2}.get(backend)
+        return pickle.dumps({"entries": [entry(at, profiling_name=f"{backend}:barrier")] if at else []})
+
+    monkeypatch.setitem(sys.modules, "torch._C._distributed_c10d", SimpleNamespace(_dump_fr_trace=dump))
+    assert [each.group for each in recent_collectives(timeout_s=120)] == ["gloo:0", "nccl2:0"]
 
 
 def test_a_dump_that_hangs_costs_one_thread_and_one_that_fails_nothing(monkeypatch):

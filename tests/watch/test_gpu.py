@@ -116,6 +116,7 @@ def test_a_fault_stays_and_is_only_its_own_gpus(nvml, watcher):
     [
         ({"ecc_errors": 1}, "ECC"),
         ({"remap_failed": 1}, "remapped"),
+        ({"recovery_action": 2}, "reboot"),
         ({"error": pynvml.NVML_ERROR_GPU_IS_LOST}, "lost"),
         ({"error": pynvml.NVML_ERROR_RESET_REQUIRED}, "reset"),
     ],
@@ -130,6 +131,19 @@ def test_errors_from_before_the_run_are_no_fault(start, nvml):
     reading = Watcher(start, nvml).readings_pass(nvml, 0)
     assert reading.fault is None
     assert len(reading.notes) == 2
+
+
+def test_the_drivers_verdict_decides_on_an_nvlink_error_and_counts_from_before_the_run(start, nvml):
+    nvml.set(0, recovery_action=1)
+    nvml.set(1, recovery_action=None)
+    watcher = Watcher(start, nvml)
+    assert watcher.until(0).fault == "the driver says that it needs a reset"
+    nvml.xid(1, 145)
+    watcher.until(1, lambda reading: reading.notes)
+    nvml.set(1, recovery_action=4)
+    assert watcher.until(1, lambda reading: len(reading.notes) == 2).fault is None
+    nvml.set(1, recovery_action=1)
+    assert "reset" in watcher.until(1, lambda reading: reading.fault).fault
 
 
 def test_a_contained_error_asks_only_for_a_restart_each_time(nvml, watcher):
@@ -191,12 +205,13 @@ def judged(*xids):
 
 
 def test_xid_groups():
-    replace = {46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, *range(144, 151), 155, 156, 158}
+    replace = {46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158}
+    restart = {8, 39, 40, 41, 70, 71, 72, 75, 76, 77, 85, 94, *range(126, 136)}
     for xid in range(1, 200):
         reading = judged(xid)
         assert bool(reading.fault) == (xid in replace)
-        assert bool(reading.restart) == (xid == 94)
-        assert bool(reading.notes) == (xid not in replace and xid != 94)
+        assert bool(reading.restart) == (xid in restart)
+        assert bool(reading.notes) == (xid not in replace | restart)
 
 
 def test_a_storm_of_xids_leaves_few_notes():
