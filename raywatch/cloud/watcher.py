@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -11,26 +12,39 @@ from raywatch.cloud.notice import Notice, NoticeSource
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
+_STOP = Notice("the watcher was told to stop", 0.0)
 _FAILURES_BEFORE_WARNING = 3  # a metadata server is briefly away during its own maintenance
 
 Drain = Callable[[float, str], None]  # takes the deadline as a Unix time, and the reason
 
 
+def machine_is_stopping() -> bool:
+    """Whether systemd says that this machine is shutting down."""
+    for _ in range(3):  # the signals with which systemd ends our session may hit the question too
+        try:
+            answer = subprocess.run(["systemctl", "is-system-running"], capture_output=True, text=True, timeout=5)
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+        if answer.returncode >= 0:
+            return answer.stdout.strip() == "stopping"
+    return False
+
+
 class Watcher:
-    def __init__(self, sources: Iterable[NoticeSource], drain: Drain) -> None:
+    def __init__(
+        self, sources: Iterable[NoticeSource], drain: Drain, is_stopping: Callable[[], bool] = machine_is_stopping
+    ) -> None:
         self._sources = list(sources)
-        self._drain = drain
+        self._drain, self._is_stopping = drain, is_stopping
         self._notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
-        self._shutdown: Notice | None = None
         self._ended = threading.Event()
 
-    def shut_down(self) -> None:
-        """The machine is going now: drain, and let `run` return. Safe in a signal handler."""
-        self._shutdown = Notice("this machine is shutting down", time.time())
-        self._notices.put(self._shutdown)
+    def stop(self) -> None:
+        """Let `run` return, after a drain if the machine is shutting down. Safe in a signal handler."""
+        self._notices.put(_STOP)
 
     def run(self) -> bool:
-        """Watch until `shut_down`. Returns whether Ray was told."""
+        """Watch until `stop`. Returns False if there was a notice, and Ray could not be told."""
         for source in self._sources:
             threading.Thread(target=self._listen, args=(source,), daemon=True).start()
         soonest: Notice | None = None
@@ -39,6 +53,9 @@ class Watcher:
         try:
             while True:
                 notice = self._next_notice(timeout_s=None if told is soonest else _RETRY_S)
+                if last := notice is _STOP:
+                    # A drain cannot be undone, so a mere `kill` must not cause one.
+                    notice = Notice("this machine is shutting down", time.time()) if self._is_stopping() else None
                 # A later notice may bring the end forward (a preemption before maintenance), never put it off.
                 if notice and (soonest is None or notice.ends_at < soonest.ends_at):
                     soonest, warned = notice, False
@@ -46,8 +63,8 @@ class Watcher:
                     if self._tell_ray(soonest, quietly=warned):
                         told = soonest
                     warned = True
-                if notice and notice is self._shutdown:
-                    return told is not None
+                if last:
+                    return soonest is None or told is not None
         finally:
             self._ended.set()
 

@@ -31,9 +31,11 @@ def busy_cluster(cluster):
     driver.communicate(timeout=120)
 
 
-def start_watcher(node, *arguments, hangup="--default-signal=HUP"):
+def start_watcher(node, *arguments, hangup="--default-signal=HUP", systemd="running"):
+    (node.home / "systemctl").write_text(f"#!/bin/sh\necho {systemd}\n")
+    (node.home / "systemctl").chmod(0o755)
     argv = ["env", hangup, "raywatch", "notices", *arguments, "--metadata-host", NodeMetadata.host]
-    watcher = node.popen(argv, stderr=subprocess.PIPE, text=True)
+    watcher = node.popen(argv, {"PATH": f"{node.home}:{node.env['PATH']}"}, stderr=subprocess.PIPE, text=True)
     assert any("watching" in line for line in watcher.stderr)
     return watcher
 
@@ -54,19 +56,23 @@ def test_each_clouds_notice_drains_its_own_node(busy_cluster):
         assert before + 109 <= await_deadline(busy_cluster, node) <= time.time() + 110
 
 
-def test_shutdown_signals_drain_but_ctrl_c_and_a_hangup_under_nohup_do_not(busy_cluster):
+def test_a_signal_drains_only_a_machine_that_is_shutting_down(busy_cluster):
     terminated, hung_up, interrupted = busy_cluster.nodes
-    watcher = start_watcher(interrupted, "gce", hangup="--ignore-signal=HUP")
+    watcher = start_watcher(interrupted, "gce", hangup="--ignore-signal=HUP", systemd="stopping")
     second = interrupted.run(["raywatch", "notices", "gce"], {"GCE_METADATA_HOST": NodeMetadata.host}, check=True)
     assert "already runs" in second.stderr
     watcher.send_signal(signal.SIGHUP)
     watcher.send_signal(signal.SIGINT)
     assert watcher.wait(120) == 0
+    for sig in (signal.SIGTERM, signal.SIGHUP):
+        watcher = start_watcher(interrupted, "gce")
+        watcher.send_signal(sig)
+        assert watcher.wait(120) == 0
     assert not busy_cluster.gcs.ask("draining")
 
     # systemd sends a login session both signals, one straight after the other.
     for node, signals in ((terminated, [signal.SIGTERM, signal.SIGHUP]), (hung_up, [signal.SIGHUP])):
-        watcher = start_watcher(node, "gce")
+        watcher = start_watcher(node, "gce", systemd="stopping")
         for sig in signals:
             watcher.send_signal(sig)
         assert await_deadline(busy_cluster, node) <= time.time()

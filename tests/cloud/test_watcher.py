@@ -16,8 +16,8 @@ def quick_retries(monkeypatch):
 
 
 @contextlib.contextmanager
-def watching(sources, refusals=0):
-    """Yields the drains as (deadline, reason). On leaving, the machine shuts down."""
+def watching(sources, refusals=0, shutdown=True):
+    """Yields the drains as (deadline, reason). On leaving, the machine shuts down, or the watcher is merely killed."""
     drains, refused = [], []
 
     def drain(deadline, reason):
@@ -26,14 +26,14 @@ def watching(sources, refusals=0):
             raise RuntimeError("no Ray node runs on this machine")
         drains.append((deadline, reason))
 
-    watch = watcher.Watcher(sources, drain)
+    watch = watcher.Watcher(sources, drain, lambda: shutdown)
     with ThreadPoolExecutor() as pool:
         result = pool.submit(watch.run)
         try:
             yield drains
         finally:
-            watch.shut_down()
-        assert result.result(60) == bool(drains)
+            watch.stop()
+        assert result.result(60) == bool(drains or not refused)
 
 
 def await_held_requests(server):
@@ -58,6 +58,33 @@ def test_each_notice_that_brings_the_end_forward_drains_again(server):
         wait_until(lambda: len(drains) == 2, 60, "the drain for preemption")
         assert before + 110 <= drains[1][0] <= time.time() + 110
     assert drains[0][0] > drains[1][0] > drains[2][0]
+
+
+def test_a_kill_leaves_a_notice_s_deadline_alone(server):
+    with watching(gce.sources(server.host, 120), shutdown=False) as drains:
+        await_held_requests(server)
+        server.set_gce("maintenance-event", "TERMINATE_ON_HOST_MAINTENANCE")
+        wait_until(lambda: drains, 60, "the drain for maintenance")
+    assert len(drains) == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "stopping"),
+    [
+        ("echo stopping; exit 1", True),
+        ("echo running", False),
+        ("echo degraded; exit 1", False),
+        ("echo 'Failed to connect to bus' >&2; exit 1", False),
+        ('[ -e "$0.hit" ] || { : > "$0.hit"; kill $$; }; echo stopping', True),
+        (None, False),
+    ],
+)
+def test_only_systemd_s_word_counts_as_a_shutdown(tmp_path, monkeypatch, script, stopping):
+    if script:
+        (tmp_path / "systemctl").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "systemctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert watcher.machine_is_stopping() is stopping
 
 
 def test_nothing_puts_the_end_off(server):

@@ -1,5 +1,6 @@
 """`raywatch notices`"""
 
+import contextlib
 import logging
 import os
 import re
@@ -22,8 +23,7 @@ logger = logging.getLogger(__name__)
 def command(cloud: str, address: str | None, notice_s: int | None, metadata_host: str | None) -> None:
     """Turn this spot VM's preemption notice into a drain of its Ray node.
 
-    SIGTERM and SIGHUP count as a notice, since a VM that shuts down sends them. To stop without draining, use
-    Ctrl-C (SIGINT).
+    SIGTERM and SIGHUP end the watcher. They count as a notice only if systemd says that the machine is shutting down.
     """
     from raywatch.cloud import aws, azure, gce, metadata, presence
     from raywatch.cloud.notice import NoticeSource
@@ -53,13 +53,12 @@ def command(cloud: str, address: str | None, notice_s: int | None, metadata_host
     from raywatch._ray import drain_own_node
 
     watcher = Watcher(sources, lambda deadline, reason: drain_own_node(address, deadline, reason))
-    signal.signal(signal.SIGTERM, lambda *_: watcher.shut_down())
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a closed terminal is no notice
-        signal.signal(signal.SIGHUP, lambda *_: watcher.shut_down())
+    signal.signal(signal.SIGTERM, lambda *_: watcher.stop())
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the watch outlives the terminal
+        signal.signal(signal.SIGHUP, lambda *_: watcher.stop())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
     logger.info("watching %s for %s notices", host, cloud)
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         if not watcher.run():
             raise SystemExit(1)
-    except KeyboardInterrupt:
-        logger.info("stopped watching")
+    logger.info("stopped watching")
