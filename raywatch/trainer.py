@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import posixpath
 import signal
 import threading
 from collections.abc import Callable
@@ -12,9 +13,11 @@ from raywatch import _ray
 _ray.check_version()  # Before the imports that another version would break.
 
 import ray  # noqa: E402
+from pyarrow.fs import FileSystem  # noqa: E402
 from ray.train import Result, RunConfig  # noqa: E402
 from ray.train.torch import TorchTrainer  # noqa: E402
 
+from raywatch import files  # noqa: E402
 from raywatch.config import WatchConfig  # noqa: E402
 from raywatch.control import tune  # noqa: E402
 from raywatch.control.driver import relay_news, start_controller  # noqa: E402
@@ -39,6 +42,16 @@ class FaultTolerantTrainer(TorchTrainer):
             arguments["run_config"] = tune.trial_config(run_config)
         super().__init__(train_loop_per_worker, **arguments)
         self.watch_config = watch_config or WatchConfig()
+
+    def fit(self) -> Result:
+        """Trains as `TorchTrainer.fit` does."""
+        config = self.run_config
+        filesystem, path = config.storage_filesystem, str(config.storage_path)
+        if filesystem is None and path.startswith(("gs://", "gcs://")):
+            filesystem, path = FileSystem.from_uri(path)
+        if filesystem is not None:
+            files.prepare_bucket(filesystem, posixpath.join(path, config.name))
+        return super().fit()
 
     @property
     def _watchable(self) -> bool:

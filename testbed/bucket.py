@@ -59,6 +59,10 @@ class Bucket:
         settings = {"access_key": KEY, "secret_key": SECRET, "region": REGION, "endpoint_override": self.endpoint}
         return S3FileSystem(**{**settings, **options})
 
+    def uri(self, path: str) -> str:
+        host = self.endpoint.removeprefix("http://")
+        return f"s3://{KEY}:{SECRET}@{self.name}/{path}?region={REGION}&scheme=http&endpoint_override={host}"
+
     def _wait_until_writable(self, server: subprocess.Popen, log: Path) -> None:
         filesystem = self.filesystem(allow_bucket_creation=True, retry_strategy=AwsStandardS3RetryStrategy(1))
         deadline = time.monotonic() + 180

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from testbed import Cluster, LocalRay, why_no_namespaces
+from testbed.azure_container import AzureContainer, why_no_azurite
+from testbed.bucket import Bucket, why_no_bucket
 from testbed.fork_server import fork_server
+from testbed.google_bucket import GoogleBucket
 
 
 def pytest_configure():
@@ -42,6 +45,28 @@ def cluster(session_cluster):
     """A head without CPUs and three healthy worker nodes with one CPU each, whatever the last test did to them."""
     session_cluster.reset()
     return session_cluster
+
+
+@pytest.fixture(scope="session")
+def bucket():
+    if reason := why_no_bucket():
+        pytest.skip(reason)
+    with Bucket() as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def google_bucket():
+    with GoogleBucket() as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def azure_container():
+    if reason := why_no_azurite():
+        pytest.skip(reason)
+    with AzureContainer() as container:
+        yield container
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by mark

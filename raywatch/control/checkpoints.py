@@ -25,7 +25,8 @@ class Resumption:
 class ReportedCheckpoints:
     def __init__(self, storage_context: Any, news: News, pass_over_nan: bool) -> None:
         self._storage, self._news, self._pass_over_nan = storage_context, news, pass_over_nan
-        self._filesystem, self._path = storage_context.storage_filesystem, storage_context.experiment_fs_path
+        self._filesystem = files.with_short_retries(storage_context.storage_filesystem)
+        self._path = storage_context.experiment_fs_path
         self._index = storage_context.checkpoint_manager_snapshot_path
         self._backup = f"{self._path}/raywatch/reported/index.json"
         self._writer = ThreadPoolExecutor(1, "raywatch-reported")
@@ -59,11 +60,11 @@ class ReportedCheckpoints:
                 yield
                 return
         # Put back afterwards, or the next launch would take the run for a new one.
-        self._filesystem.move(self._index, f"{self._index}.aside")
+        files.move(self._filesystem, self._index, f"{self._index}.aside")
         try:
             yield
         finally:
-            self._filesystem.move(f"{self._index}.aside", self._index)
+            files.move(self._filesystem, f"{self._index}.aside", self._index)
 
     def record(self, manager: Any, report: Any, step: int) -> None:
         path, kept = report.checkpoint.path, {result.checkpoint.path for result in manager.best_checkpoint_results}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import ray
 from ray.train import PreemptionInfo
 
+from raywatch import files
 from raywatch.config import WatchConfig
 from raywatch.control.launcher import Launcher
 from raywatch.control.worker import Settings
@@ -41,7 +42,7 @@ class WatchedRun:
             controller=actor_name,
         )
         keep = run_config.checkpoint_config.num_to_keep or _TRACKED_CHECKPOINTS
-        self.storage = Storage(filesystem, path, keep, config.checkpoint_every_s)
+        self.storage = Storage(files.with_short_retries(filesystem), path, keep, config.checkpoint_every_s)
         self.keeper = Keeper(self.storage, context.train_loop_config, self.news.emit)
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(self._on_loop_error)

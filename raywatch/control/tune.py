@@ -82,7 +82,7 @@ class Trial:
     def __init__(self, run_context: Any) -> None:
         self._session, self._context = get_session(), run_context
         storage = run_context.run_config.storage_context
-        self._filesystem, self._path = storage.storage_filesystem, storage.experiment_fs_path
+        self._filesystem, self._path = files.with_short_retries(storage.storage_filesystem), storage.experiment_fs_path
         self._heard_before = self._session.iteration
         self._claim_name()
 

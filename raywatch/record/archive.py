@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from raywatch.record import shapes
 from raywatch.record.events import Event, validate, validate_observation
 from raywatch.record.history import FORMAT, History
 from raywatch.record.series import Charts
@@ -16,7 +17,6 @@ logger = logging.getLogger(__name__)
 SNAPSHOT = "status.json"
 HEARTBEAT = "heartbeat.json"
 SEGMENT_BYTES = 128 * 1024
-_SNAPSHOT_KEYS = {*History("").status(0.0), "series", "writer"}
 
 
 class NewerFormat(Exception):
@@ -80,12 +80,11 @@ def heartbeat_of(snapshot: dict[str, Any], host: str) -> dict[str, Any]:
 def read_snapshot(store: Store) -> dict[str, Any] | None:
     snapshot = store.read_document(SNAPSHOT) or {}
     _check_format(store, snapshot)
-    return snapshot if snapshot.keys() >= _SNAPSHOT_KEYS else None
+    return shapes.checked(snapshot, shapes.SNAPSHOT)
 
 
 def read_heartbeat(store: Store) -> dict[str, Any] | None:
-    heartbeat = store.read_document(HEARTBEAT) or {}
-    return heartbeat if heartbeat.keys() >= {"host", "writer", "updated", "state", "step"} else None
+    return shapes.checked(store.read_document(HEARTBEAT), shapes.HEARTBEAT)
 
 
 def replay(store: Store, name: str, names: list[str], mirrored: dict[str, Any] | None = None) -> History:

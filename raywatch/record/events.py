@@ -1,9 +1,14 @@
 """The kinds of event in a journal, and the one validation that all of them pass."""
 
-from typing import Annotated, Any, Literal
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,  # pydantic needs these before Python 3.12.
+)
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
-from typing_extensions import NotRequired, TypedDict  # pydantic needs these before Python 3.12.
+from typing_extensions import TypedDict
 
 from raywatch.diagnose.causes import Cause
 from raywatch.record.redact import redact

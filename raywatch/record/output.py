@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from raywatch.record import shapes
 from raywatch.record.history import FORMAT
 from raywatch.record.store import Store, decode, encode
 
@@ -141,30 +142,26 @@ class RankOutput:
 
 def read_output(store: Store, rank: int | None = None, attempt: int | None = None) -> Iterator[RankOutput]:
     """What was kept, by attempt and then by rank, each rank's own output before NCCL's."""
-    attempts = sorted(int(name) for name in store.names("logs") if re.fullmatch("[0-9]+", name))
-    for number in attempts:
-        if attempt not in (None, number):
+    objects: dict[tuple[int, int], list[str]] = {}
+    for name in store.names("logs"):
+        if match := re.fullmatch(r"([0-9]+)/([0-9]+)-[0-9]+\.json\.gz", name):
+            objects.setdefault((int(match[1]), int(match[2])), []).append(f"logs/{name}")
+    for (number, first), names in sorted(objects.items()):
+        if attempt not in (None, number) or (rank is not None and not first <= rank < first + RANKS_PER_OBJECT):
             continue
-        objects: dict[int, list[str]] = {}
-        for name in store.names(f"logs/{number:06d}"):
-            if match := re.fullmatch(r"([0-9]+)-[0-9]+\.json\.gz", name):
-                objects.setdefault(int(match[1]), []).append(f"logs/{number:06d}/{name}")
-        for first, names in objects.items():
-            if rank is not None and not first <= rank < first + RANKS_PER_OBJECT:
-                continue
-            texts: dict[tuple[int, bool], str] = {}
-            for name in names:
-                for stream in _streams(store, name, first if rank is None else rank):
-                    key = (stream["rank"], stream["nccl"])
-                    texts[key] = texts.get(key, "") + stream["text"]
-            yield from (RankOutput(number, *key, texts[key]) for key in sorted(texts) if rank in (None, key[0]))
+        texts: dict[tuple[int, bool], str] = {}
+        for name in names:
+            for stream in _streams(store, name, first if rank is None else rank):
+                key = (stream["rank"], stream["nccl"])
+                texts[key] = texts.get(key, "") + stream["text"]
+        yield from (RankOutput(number, *key, texts[key]) for key in sorted(texts) if rank in (None, key[0]))
 
 
 def _streams(store: Store, name: str, rank: int) -> list[dict[str, Any]]:
     try:
-        document = decode(gzip.decompress(store.read(name) or b""))
+        document = shapes.checked(decode(gzip.decompress(store.read(name) or b"")), shapes.OUTPUT)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         document = None
-    if document is None or "streams" not in document:
+    if document is None:
         return [{"rank": rank, "nccl": False, "text": f"[raywatch: {name} is damaged, and its output is lost]\n"}]
     return list(document["streams"])

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from raywatch.record import shapes
 from raywatch.record.store import Store, encode
 
 MOST_ENDED_RUNS = 50
@@ -38,10 +39,9 @@ class Mirror:
     def entry(self) -> dict[str, Any] | None:
         """The run's `name`, its `location` (None on a custom filesystem) and the `host` that wrote it."""
         try:
-            entry = self.store.read_document(_ENTRY)
+            return shapes.checked(self.store.read_document(_ENTRY), shapes.REGISTRY_ENTRY)
         except OSError:
             return None
-        return entry if entry and {"name", "location", "host"} <= entry.keys() else None
 
     def claim(self, name: str, location: str | None, timeout_s: float = 3.0) -> None:
         """Become the run's writer on this machine, or raise OSError."""

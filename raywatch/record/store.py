@@ -2,13 +2,15 @@
 
 import os
 import posixpath
+import threading
 import uuid
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import pyarrow.fs as pafs
 from pydantic_core import from_json, to_json
+
+from raywatch import files
 
 _BUCKETS = {"s3": "s3", "gcs": "gs"}
 
@@ -17,9 +19,9 @@ class Store:
     """The `raywatch` folder of a run directory."""
 
     def __init__(self, filesystem: pafs.FileSystem, run_path: str) -> None:
-        while isinstance(filesystem, pafs.SubTreeFileSystem):
-            filesystem, run_path = filesystem.base_fs, posixpath.join(filesystem.base_path, run_path.lstrip("/"))
-        self._filesystem = filesystem
+        filesystem, run_path = files.without_subtree(filesystem, run_path)
+        self._filesystem = files.with_short_retries(filesystem)
+        self._id = uuid.uuid4().hex[:8]
         self._local = filesystem.type_name == "local"
         self.run_path = os.path.realpath(run_path) if self._local else str(run_path).rstrip("/")
 
@@ -42,7 +44,8 @@ class Store:
         query = {key: options[key] for key in ("endpoint_override", "region") if options.get(key)}
         if "endpoint_override" in query and options.get("scheme"):
             query["scheme"] = options["scheme"]
-        uri = f"{_BUCKETS[self._filesystem.type_name]}://{quote(self.run_path)}"
+        user = "anonymous@" if self._filesystem.type_name == "gcs" and options["anonymous"] else ""
+        uri = f"{_BUCKETS[self._filesystem.type_name]}://{user}{quote(self.run_path)}"
         return f"{uri}?{urlencode(query)}" if query else uri
 
     def __str__(self) -> str:
@@ -63,34 +66,29 @@ class Store:
     def write(self, name: str, data: bytes) -> None:
         """Replace an object. On a disk or in a bucket, a reader sees the old one or the new one, whole."""
         path = self._path(name)
-        if self._filesystem.type_name not in _BUCKETS:
+        if self._local or self._filesystem.type_name in _BUCKETS:
+            files.write_once(self._filesystem, path, data)
+        elif self._filesystem.type_name == "abfs":
+            # Azure empties a blob before it is written. The draft stays for next time, as a delete can take seconds.
+            draft = self._path(f"drafts/{self._id}-{threading.get_ident()}")
+            files.put(self._filesystem, draft, data)
+            self._filesystem.copy_file(draft, path)
+        else:  # A custom filesystem may not be able to move.
             self._filesystem.create_dir(posixpath.dirname(path))
-        if not self._local:
-            self._put(path, data)
-            return
-        partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
-        try:
-            self._put(partial, data)
-            os.replace(partial, path)
-        except OSError:
-            with suppress(OSError):
-                os.unlink(partial)
-            raise
+            files.put(self._filesystem, path, data)
 
     def names(self, folder: str) -> list[str]:
-        """The names of the files and folders in a folder, sorted."""
+        """The files below a folder, by their relative paths, sorted."""
+        # Recursive, because GCS would otherwise list only those folders that have a marker object.
+        selector = pafs.FileSelector(self._path(folder), allow_not_found=True, recursive=True)
         try:
-            found = self._filesystem.get_file_info(pafs.FileSelector(self._path(folder), allow_not_found=True))
+            found = self._filesystem.get_file_info(selector)
         except NotADirectoryError:
             return []
-        return sorted(info.base_name for info in found)
+        return sorted(info.path.rpartition(f"/raywatch/{folder}/")[2] for info in found if info.is_file)
 
     def _path(self, name: str) -> str:
         return f"{self.run_path}/raywatch/{name}"
-
-    def _put(self, path: str, data: bytes) -> None:
-        with self._filesystem.open_output_stream(path, compression=None) as stream:
-            stream.write(data)
 
 
 def encode(document: Any) -> bytes:

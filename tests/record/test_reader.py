@@ -139,7 +139,7 @@ def test_a_bucket_s_location_has_its_endpoint_and_no_credentials(monkeypatch):
     location = Store(pafs.SubTreeFileSystem("bucket", s3), "a run/").location
     assert location == "s3://bucket/a%20run?endpoint_override=127.0.0.1%3A9000&region=r&scheme=http"
     assert Store.at(location).location == location
-    assert Store(pafs.GcsFileSystem(anonymous=True), "bucket/run").location == "gs://bucket/run"
+    assert Store(pafs.GcsFileSystem(anonymous=True), "bucket/run").location == "gs://anonymous@bucket/run"
     with pytest.raises(RunNotFound) as raised:
         find_run("x://id:secret@bucket/run")
     assert "secret" not in str(raised.value)

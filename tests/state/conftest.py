@@ -3,7 +3,6 @@ import uuid
 import pytest
 
 from raywatch.state.link import Storage
-from testbed.bucket import Bucket, why_no_bucket
 from tests.state.harness import folder
 
 
@@ -20,17 +19,9 @@ def storage(tmp_path):
     return folder(tmp_path / "run")
 
 
-@pytest.fixture(scope="session")
-def bucket():
-    if reason := why_no_bucket():
-        pytest.skip(reason)
-    with Bucket() as bucket:
-        yield bucket
-
-
-@pytest.fixture(params=["folder", "bucket"])
+@pytest.fixture(params=["folder", "bucket", "google_bucket", "azure_container"])
 def any_storage(request, storage):
     if request.param == "folder":
         return storage
-    bucket = request.getfixturevalue("bucket")
+    bucket = request.getfixturevalue(request.param)
     return Storage(bucket.filesystem(), f"{bucket.name}/{uuid.uuid4().hex}", 3, 300.0)
