@@ -1,19 +1,32 @@
 # Each target sets up what it needs: a virtual environment in .venv, with the versions in constraints.txt.
 PYTHON ?= python3
+IMAGE_PYTHON ?= python3.12
+NEWEST_PYTHON ?= python3.14
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/node_modules/.bin
+PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Every worker process imports the package, and should not have to compile it first.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-newest image lint bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/raywatch demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
+
+# The tests that need no Ray cluster, on the newest Python that Ray supports and the newest of every package.
+test-newest: $(VENV)/.dev
+	$(BIN)/uv venv --quiet --allow-existing --seed --python $(NEWEST_PYTHON) .venv-newest
+	$(BIN)/uv pip install --quiet --upgrade --python .venv-newest --editable '.[dev]'
+	PATH="$(CURDIR)/.venv-newest/bin:$$PATH" $(PYTEST) -m 'not ray' $(ARGS)
+
+# Runs cluster.yaml's set-up commands with the Python of its image. tests/launcher then starts its nodes from the result.
+image: $(VENV)/.dev
+	$(BIN)/python -m tests.launcher.image $(IMAGE_PYTHON)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

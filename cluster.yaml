@@ -36,7 +36,9 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 150
-            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
+            diskType: zones/us-central1-a/diskTypes/pd-balanced  # in the zone above. G2 takes no standard disk
+            # Ubuntu 24.04 has Python 3.12. Ray has no wheel for 22.04's Python 3.10.
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
 
   spot_gpu:
     min_workers: 0
@@ -68,8 +70,13 @@ rsync_exclude: [__pycache__]
 setup_commands:
   - |
     cat > ~/.raywatch-env <<'END'
-    export RAYWATCH_STORAGE=gs://YOUR_BUCKET/runs
+    export RAYWATCH_STORAGE='gs://YOUR_BUCKET/runs'
     export PATH="$HOME/raywatch-venv/bin:$PATH"
+    # The image's login shell sets NCCL up for gIB, Google's RDMA network. Without that network, NCCL then fails.
+    if [[ $NCCL_NET == gIB || $LD_LIBRARY_PATH == */gib/* ]] && ! compgen -G '/sys/class/infiniband/*' > /dev/null; then
+      unset ${!NCCL_*}
+      LD_LIBRARY_PATH=$(tr : '\n' <<< "$LD_LIBRARY_PATH" | grep -v /gib/ | paste -sd :)
+    fi
     END
     grep -qs raywatch-env ~/.bashrc || echo '. ~/.raywatch-env' >> ~/.bashrc
   # A VM that has just booted may still be running its own apt.
@@ -80,7 +87,7 @@ setup_commands:
   # Exact versions, because a worker that starts next week must match the head. Add your own packages here.
   - >-
     ~/raywatch-venv/bin/uv pip install --python ~/raywatch-venv --reinstall-package raywatch
-    ~/raywatch-src ray==2.61.0 torch==2.13.0
+    ~/raywatch-src ray==2.61.0 torch==2.13.0 scikit-learn==1.9.1
 
 head_setup_commands:
   - ~/raywatch-venv/bin/uv pip install --python ~/raywatch-venv google-api-python-client
@@ -97,6 +104,11 @@ head_start_ray_commands:
     ulimit -n 65536 2> /dev/null || ulimit -n hard;
     ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
     --dashboard-host=127.0.0.1 --proxy-server-url=http://127.0.0.1:8266
+  # raywatch's trainer makes this folder itself. Ray Tune and TorchTrainer lack the rights to make a bucket's first one.
+  - >-
+    timeout 60 python -c 'import os, pyarrow.fs, raywatch.files;
+    raywatch.files.prepare_bucket(*pyarrow.fs.FileSystem.from_uri(os.environ["RAYWATCH_STORAGE"]))'
+    || echo "Cannot reach $RAYWATCH_STORAGE yet"
   - >-
     nohup setsid -f sh -c 'echo $$ > ~/raywatch-panel.pid; exec raywatch dashboard --port 8266'
     < /dev/null >> ~/raywatch-panel.log 2>&1

@@ -1,13 +1,13 @@
-"""Trains a small CNN to tell which way the stripes in a noisy image run.
+"""Trains a small CNN to read handwritten digits, then loads the trained model from the run's storage and tests it.
 
     python examples/image_classifier.py --cpu
     ray submit cluster.yaml examples/image_classifier.py -- --workers 4 --spares 1 --epochs 200
 
-The images are generated, so nothing is downloaded. While it runs, try `raywatch drill stripes crash`.
+While it runs, try `raywatch drill digits crash`. The 1,797 images come with scikit-learn (`pip install scikit-learn`).
+They are from "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak, UCI Machine Learning Repository.
 """
 
 import argparse
-import math
 import os
 import time
 from pathlib import Path
@@ -17,41 +17,39 @@ import ray.train
 import ray.train.torch
 import torch
 import yaml
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import raywatch
 
-CLASSES, SIDE = 8, 16
+TRAINING_IMAGES = 1280
 
 
-def stripes(count, seed):
-    """Every rank draws the same images, and its loader takes its share of them."""
-    random = torch.Generator().manual_seed(seed)
-    labels = torch.randint(CLASSES, (count,), generator=random)
-    angles = (labels * math.pi / CLASSES).view(-1, 1, 1, 1)
-    shifts = 2 * math.pi * torch.rand(count, 1, 1, 1, generator=random)
-    rows, columns = torch.meshgrid(torch.arange(SIDE), torch.arange(SIDE), indexing="ij")
-    images = torch.sin(rows * angles.sin() + columns * angles.cos() + shifts)
-    return TensorDataset(images + torch.randn(images.shape, generator=random), labels)
+def digits():
+    """The images to train on, and those held out. Every rank loads them all, and its loader takes its share."""
+    data = load_digits()
+    order = torch.randperm(len(data.target), generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(data.images, dtype=torch.float32).unsqueeze(1) / 16
+    labels = torch.tensor(data.target)
+    return [TensorDataset(images[part], labels[part]) for part in (order[:TRAINING_IMAGES], order[TRAINING_IMAGES:])]
 
 
 def network():
     return nn.Sequential(
-        nn.Conv2d(1, 16, 5),
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
         nn.ReLU(),
         nn.MaxPool2d(2),
-        nn.Conv2d(16, 32, 3),
-        nn.ReLU(),
-        nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(32, CLASSES),
+        nn.Linear(32 * 4 * 4, 10),
     )
 
 
 @torch.no_grad()
 def accuracy(model, data):
-    images, labels = (tensor.to(ray.train.torch.get_device()) for tensor in data.tensors)
+    images, labels = (tensor.to(next(model.parameters()).device) for tensor in data.tensors)
     model.eval()
     return (model(images).argmax(1) == labels).float().mean().item()
 
@@ -59,9 +57,8 @@ def accuracy(model, data):
 def train(config):
     model = ray.train.torch.prepare_model(network())
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    loader = DataLoader(stripes(config["images"], seed=0), batch_size=32, shuffle=True)
-    loader = ray.train.torch.prepare_data_loader(loader)
-    held_out = stripes(512, seed=1)
+    training, held_out = digits()
+    loader = ray.train.torch.prepare_data_loader(DataLoader(training, batch_size=32, shuffle=True))
 
     state = raywatch.track(model=model, optimizer=optimizer)
     for epoch in state.epochs(config["epochs"]):
@@ -88,9 +85,8 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--spares", type=int, default=0, help="seats to hold ready for a lost worker")
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--images", type=int, default=4096, help="images in an epoch")
     parser.add_argument("--step-s", type=float, default=0.0, help="a pause in each step, to leave time for a drill")
-    parser.add_argument("--name", default="stripes", help="the same name again goes on from the last checkpoint")
+    parser.add_argument("--name", default="digits", help="the same name again goes on from the last checkpoint")
     parser.add_argument("--storage", default=os.environ.get("RAYWATCH_STORAGE"), help="a folder or bucket for runs")
     parser.add_argument("--cpu", action="store_true", help="do not use GPUs, even if the cluster has some")
     args = parser.parse_args()
@@ -101,7 +97,7 @@ def main():
     storage = args.storage and (args.storage if "://" in args.storage else os.path.abspath(args.storage))
     result = raywatch.FaultTolerantTrainer(
         train,
-        train_loop_config={"epochs": args.epochs, "images": args.images, "step_s": args.step_s},
+        train_loop_config={"epochs": args.epochs, "step_s": args.step_s},
         scaling_config=ray.train.ScalingConfig(num_workers=args.workers, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(name=args.name, storage_path=storage),
         watch_config=raywatch.WatchConfig(spares=args.spares),
@@ -110,7 +106,7 @@ def main():
     model = network()
     with result.checkpoint.as_directory() as folder:
         model.load_state_dict(torch.load(Path(folder, "model.pt"), map_location="cpu", weights_only=True))
-    print(f"Finished with accuracy {result.metrics['accuracy']:.1%}. The model is in {result.checkpoint.path}")
+    print(f"Finished with accuracy {accuracy(model, digits()[1]):.1%}. The model is in {result.checkpoint.path}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from testbed import Cluster, wait_until
 from testbed.metadata import NodeMetadata
+from tests.launcher.image import GIB_PROFILE
 
 ROOT = Path(__file__).parents[2]
 TEXT = (ROOT / "cluster.yaml").read_text()
@@ -94,12 +95,41 @@ def test_the_user_edits_only_the_project_and_the_bucket():
 
 
 def test_nodes_get_the_versions_that_are_tested_and_every_file_the_build_needs():
-    pins = dict(re.findall(r"(\w+)==([\d.]+)", " ".join(CONFIG["setup_commands"])))
-    assert pins == {name: version(name).partition("+")[0] for name in ("ray", "torch")}
+    pins = dict(re.findall(r"([\w-]+)==([\d.]+)", " ".join(CONFIG["setup_commands"])))
+    assert pins == {name: version(name).partition("+")[0] for name in ("ray", "torch", "scikit-learn")}
     mounted = {Path(source).name for source in CONFIG["file_mounts"].values()}
     named = {path.name for path in ROOT.iterdir() if f'"{path.name}"' in (ROOT / "pyproject.toml").read_text()}
     assert all((ROOT / name).exists() for name in mounted)
     assert {"pyproject.toml", "raywatch"} | {name for name in named if (ROOT / name).is_file()} <= mounted
+
+
+def test_the_image_has_a_python_that_ray_supports_and_the_disk_suits_g2():
+    for node_config in (HEAD, WORKER):
+        [disk] = (each["initializeParams"] for each in node_config["disks"])
+        assert "-ubuntu-2404-" in disk["sourceImage"]
+        assert disk["diskType"] == f"zones/{CONFIG['provider']['availability_zone']}/diskTypes/pd-balanced"
+
+
+@pytest.mark.parametrize(
+    ("login", "rdma", "left"),
+    [
+        (GIB_PROFILE, False, {"LD_LIBRARY_PATH": "/usr/local/cuda/lib64"}),
+        (GIB_PROFILE, True, None),
+        ("export NCCL_NET=Socket NCCL_DEBUG=INFO LD_LIBRARY_PATH=/usr/lib", False, None),
+    ],
+    ids=["an L4", "a machine with the network", "another image"],
+)
+def test_a_login_keeps_gib_s_settings_only_where_they_work(tmp_path, login, rdma, left):
+    (tmp_path / ("rdma/mlx5_0" if rdma else "rdma")).mkdir(parents=True)
+    env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    setup = CONFIG["setup_commands"][0].replace("/sys/class/infiniband", str(tmp_path / "rdma"))
+    subprocess.run(["bash", "-c", setup], env=env, check=True)
+
+    def settings(script):
+        shown = subprocess.check_output(["bash", "-c", f"{login}\n{script}\nenv"], env=env, text=True)
+        return dict(re.findall(r"^(NCCL_\w+|LD_LIBRARY_PATH)=(.*)", shown, re.MULTILINE))
+
+    assert settings(". ~/.bashrc") == (left or settings(""))
 
 
 def test_the_bucket_reaches_later_shells_however_often_setup_runs(tmp_path):

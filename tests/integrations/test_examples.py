@@ -39,9 +39,9 @@ def status(path):
 
 
 def test_image_classifier(local_ray, storage):
-    output = run_example(local_ray, storage, "image_classifier.py", "--cpu", "--epochs", "2")
-    assert figure("accuracy", output) > 50  # of 12.5 by chance
-    assert status(storage / "stripes")["step"] == 2 * 64
+    output = run_example(local_ray, storage, "image_classifier.py", "--cpu", "--epochs", "3")
+    assert figure("accuracy", output) > 70  # of 10 by chance
+    assert status(storage / "digits")["step"] == 3 * 20
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import yaml
 
 from testbed import ssh, wait_until
 from testbed.metadata import NodeMetadata
+from tests.launcher import image
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 300
@@ -17,12 +17,13 @@ DASHBOARD = "http://localhost:8265"
 
 
 class Rehearsal:
-    def __init__(self, cluster):
+    def __init__(self, cluster, bucket):
         self.head, self.laptop = cluster.head, cluster.add_machine()
         self.workers = [cluster.add_machine() for _ in range(3)]
         # The autoscaler counts a `local` head as one of the workers, and so leaves the last machine unused.
         self._unused = cluster.add_machine()
-        self.storage = cluster.shared / "runs"
+        self.bucket = bucket
+        self._storage = bucket.uri("runs", bucket.serve_on(self._unused))
         self.file = self.laptop.home / "cluster.yaml"
 
         # The testbed's address and token must not do the launcher's work for it.
@@ -32,13 +33,14 @@ class Rehearsal:
         ssh.isolate_logins(self.laptop)
         key = ssh.make_key(self.laptop.home / "key")
         for node in (self.head, *self.workers):
+            image.give_login_profile(node)
             ssh.start_sshd(node, key, _login_env(node, cpus=0 if node is self.head else 1))
         self.metadata = {node: NodeMetadata(node) for node in self.workers}
         self._tell_the_head_that_it_runs()
         self.file.write_text(yaml.safe_dump(self._local_config(key)))
 
     def _local_config(self, key):
-        """Only the machines, the bucket and the installation differ from cluster.yaml."""
+        """Only the machines and the bucket's address differ from cluster.yaml, and the packages come installed."""
         config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
         del config["available_node_types"], config["head_node_type"]
         addresses = [node.address for node in (*self.workers, self._unused)]
@@ -47,8 +49,8 @@ class Rehearsal:
             "auth": {"ssh_user": "root", "ssh_private_key": str(key)},
             "max_workers": len(addresses),
             "setup_commands": [
-                config["setup_commands"][0].replace("gs://YOUR_BUCKET/runs", str(self.storage)),
-                f"ln -sfn {sys.prefix} ~/raywatch-venv",
+                config["setup_commands"][0].replace("gs://YOUR_BUCKET/runs", self._storage),
+                f"ln -sfn {image.virtualenv()} ~/raywatch-venv",
             ],
             "head_setup_commands": [],
         }

@@ -1,15 +1,20 @@
 """A user's first day, as docs/gcp.md tells it, with Ray's real launcher. The tests share one run; the last ends it."""
 
+import io
 import json
 import re
+import runpy
 import shutil
 import time
 
 import pytest
+import torch
 
 from testbed import Cluster, wait_until
+from testbed.google_bucket import GoogleBucket
 from testbed.ssh import why_no_ssh
-from tests.launcher.rehearsal import DASHBOARD, PATIENCE_S, Rehearsal
+from tests.launcher import image
+from tests.launcher.rehearsal import DASHBOARD, PATIENCE_S, ROOT, Rehearsal
 from tests.launcher.watching import await_status, has_recovered, status_of, story, trains_past
 
 pytestmark = [
@@ -21,18 +26,18 @@ pytestmark = [
 ]
 
 STEPS_IN_EPOCH = 20
-DATA = ["--images", str(STEPS_IN_EPOCH * 2 * 32)]
 
 
 @pytest.fixture(scope="module")
 def day():
     """The example, submitted to a new cluster, after one of its workers was preempted."""
-    with Cluster(nodes=0, start_ray=False) as cluster:
-        day = Rehearsal(cluster)
-        day.run = day.storage / "stripes"
+    with Cluster(nodes=0, start_ray=False) as cluster, GoogleBucket() as bucket:
+        day = Rehearsal(cluster, bucket)
+        day.run = bucket.uri("runs/digits")
         day.ray("up", "-y", day.file)
+        day.objects_at_first = set(bucket.objects)
         endless = ["--epochs", "100000", "--step-s", "0.1"]
-        day.ray("submit", "--tmux", day.file, "examples/image_classifier.py", "--", *DATA, *endless)
+        day.ray("submit", "--tmux", day.file, "examples/image_classifier.py", "--", *endless)
         wait_until(lambda: not running(day.head, r"sshd[\w-]*: root"), PATIENCE_S, "the laptop's connection to close")
         step_at_logout = status_of(day.run).get("step", 0)
 
@@ -62,15 +67,30 @@ def test_a_notice_moves_the_run_and_no_step_is_redone(day):
     wait_until(lambda: "(0 steps redone)" in day.screen(), what="the incident to be printed")
 
 
-def test_ray_exec_shows_the_run(day):
-    assert re.search(r"stripes.*running", day.ray("exec", day.file, "raywatch status"))
+def test_the_new_bucket_is_ready_for_any_of_ray_s_libraries(day):
+    assert day.objects_at_first == {"runs/"} and not day.bucket.forbidden
+
+
+def test_ranks_run_the_image_s_python_without_its_gib_settings(day):
+    assert "NCCL_NET=gIB" in day.head.run(["bash", "--login", "-c", "env"], {"HOME": "/nonexistent"}).stdout
+    for rank in status_of(day.run)["ranks"]:
+        [node] = (each for each in day.workers if each.address == rank["node"])
+        # The raylet passes its environment on. A rank's own is overwritten by its process title.
+        [raylet] = (pid for pid, line in node.processes().items() if re.match(r"\S+/raylet ", line))
+        assert not re.search("gIB|/gib/|NCCL_", (node.root / f"proc/{raylet}/environ").read_text())
+        assert (node.root / f"proc/{rank['pid']}/exe").samefile(image.virtualenv() / "bin/python")
+
+
+def test_ray_exec_shows_the_run_and_its_logs(day):
+    assert "==> attempt 1, rank 0 <==" in day.ray("exec", day.file, "raywatch logs digits")
+    assert re.search(r"digits.*running", day.ray("exec", day.file, "raywatch status"))
 
 
 def test_the_panel_shows_the_run_on_ray_s_port_behind_its_token(day):
     panel = f"{DASHBOARD}/raywatch"
     assert "<title>raywatch" in day.get(f"{panel}/")[1]
     [run] = json.loads(day.get(f"{panel}/api/runs")[1])["runs"]
-    assert (run["name"], run["state"]) == ("stripes", "running")
+    assert (run["name"], run["state"]) == ("digits", "running")
     shown = json.loads(day.get(f"{panel}/api/runs/{run['id']}")[1])
     assert story(shown) == [("preemption", 0)]
     for path in ("/", "/api/runs", f"/api/runs/{run['id']}"):
@@ -86,7 +106,7 @@ def test_ray_s_metrics_port_has_the_run(day):
         time.sleep(1)
         [found] = json.loads(day.get(f"{DASHBOARD}/api/prometheus/sd")[1])
         pages = (day.get(f"http://{to}/metrics")[1] for to in found["targets"] if to.startswith(f"{day.head.address}:"))
-        lines = re.findall(r'^ray_raywatch_(\w+)\{(.*run="stripes".*)\} (\S+)$', "\n".join(pages), re.MULTILINE)
+        lines = re.findall(r'^ray_raywatch_(\w+)\{(.*run="digits".*)\} (\S+)$', "\n".join(pages), re.MULTILINE)
         values = {
             " ".join([name, *re.findall(r'\b(?:cause|state)="(\w+)"', tags)]): float(n) for name, tags, n in lines
         }
@@ -104,9 +124,14 @@ def test_after_ctrl_c_a_ray_job_takes_the_run_to_its_end(day):
     day.ray("exec", day.file, "tmux send-keys C-c")
     stopped = await_status(day.run, lambda status: status["state"] == "stopped", "the stop", day.screen)
     epochs = stopped["step"] // STEPS_IN_EPOCH + 2
-    script = ["python", "image_classifier.py", *DATA, "--epochs", str(epochs)]
+    script = ["python", "image_classifier.py", "--epochs", str(epochs)]
     output = day.ray("job", "submit", "--address", DASHBOARD, "--working-dir", "examples", "--", *script)
-    assert "Finished with accuracy" in output
+    accuracy, path = re.search(r"Finished with accuracy ([\d.]+)%. The model is in (\S+)", output).groups()
+    example = runpy.run_path(str(ROOT / "examples/image_classifier.py"))
+    model, (_, content) = example["network"](), day.bucket.objects[f"{path.partition('/')[2]}/model.pt"]
+    model.load_state_dict(torch.load(io.BytesIO(content), weights_only=True))
+    assert 100 * example["accuracy"](model, example["digits"]()[1]) == pytest.approx(float(accuracy), abs=0.3)
+    assert float(accuracy) > 90 and not day.bucket.forbidden
     status = status_of(day.run)
     assert (status["state"], status["step"]) == ("finished", epochs * STEPS_IN_EPOCH)
     assert story(status) == [("preemption", 0)]
