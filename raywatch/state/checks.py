@@ -33,7 +33,9 @@ class Checks:
 
     def __init__(self, link: Link, group: Group, step: int) -> None:
         self._link, self._group, self._start = link, group, step
-        self._stride = 1 << 30
+        self._stride = self._full_stride = 1 << 30
+        """A sample of the rank's own state comes more often than the fingerprints, if those are costly."""
+        self._full_every_s = EVERY_S
         self._last: tuple[int, float] | None = None
         self._answered = threading.Condition()
         self._answer: Compared | None = None
@@ -57,8 +59,9 @@ class Checks:
         early = step <= EARLY_STEPS and step & (step - 1) == 0
         if agreed or ((early or step % self._stride == 0) and self._last is not None and step > self._last[0]):
             waits = (first and step == 0) or final or (agreed and bool(capture.large))
+            full = agreed or early or step % self._full_stride == 0
             try:
-                self._check(capture, own, waits, with_weights=not final and not (first and step))
+                self._check(capture, own, waits, full, with_weights=full and not final and not (first and step))
             except NotFinite as error:
                 self.found_not_finite(step, error)
             except Exception as error:
@@ -94,19 +97,24 @@ class Checks:
             self._halted = True
             self._answered.notify_all()
 
-    def _check(self, capture: Capture, own: Own, waits: bool, with_weights: bool) -> None:
+    def _check(self, capture: Capture, own: Own, waits: bool, full: bool, with_weights: bool) -> None:
         began, link, position = time.monotonic(), self._link, capture.position
         before, self._last = self._last, (position.step, began)
         weights = self._fingerprint(position.inside) if with_weights or position.final else {}
-        size = len(own.state or b"") + sum(each.rows.nbytes for each in weights.values())
         if link.world_size > 1:
-            checksums = {label(path): checksum(tensor) for path, tensor in capture.large.items()}
+            large = {label(path): tensor for path, tensor in capture.large.items()}
+            checksums = {name: checksum(tensor) for name, tensor in large.items()} if full else None
             # After the loop, one rank may well load other weights, such as the best ones.
-            link.send(Sample(position.key, own, self._group.names, weights if with_weights else {}, checksums, waits))
+            compared, own = weights if with_weights else {}, own._replace(large=dict.fromkeys(large))
+            link.send(Sample(position.key, own, self._group.names, compared, checksums, waits))
+        if full:  # `before_update` reads the weights a second time
+            self._full_every_s = 2 * (time.monotonic() - began) / TIME_SHARE
         if before is not None and position.step > before[0]:
-            traffic_s = link.world_size * max(1 / _SAMPLES_PER_S, size / _SAMPLE_BYTES_PER_S)
-            every_s = max(EVERY_S, 2 * (time.monotonic() - began) / TIME_SHARE, traffic_s)
-            self._stride = stride_for(every_s * (position.step - before[0]) / max(began - before[1], 1e-6))
+            steps_per_s = (position.step - before[0]) / max(began - before[1], 1e-6)
+            size = len(own.state or b"") + len(own.loader.pickled if own.loader else b"")
+            every_s = max(EVERY_S, link.world_size * max(1 / _SAMPLES_PER_S, size / _SAMPLE_BYTES_PER_S))
+            self._stride = stride_for(every_s * steps_per_s)
+            self._full_stride = max(self._stride, stride_for(self._full_every_s * steps_per_s))
         if waits and link.world_size > 1:
             self._await_answer(position.key)
 

@@ -7,6 +7,7 @@ import numpy as np
 from raywatch.state.checks import EARLY_STEPS
 from raywatch.state.messages import Sample, Weights
 
+_STRUCTURE = "its tensors' names or shapes"
 _REFUSED = (
     "raywatch.track keeps one copy of each module and optimizer, so it cannot track this run, and has overwritten "
     "nothing. If the ranks are meant to train one model, wrap it with ray.train.torch.prepare_model before building "
@@ -31,12 +32,15 @@ def find_difference(samples: dict[int, Sample], drifted: bool) -> Difference | N
             )
     if drifted:
         return None
+    under_ddp = any(weights.role == "ddp" for weights in first.weights.values())
     roles = ("ddp", "trained", "module", "optimizer")
     for name, weights in sorted(first.weights.items(), key=lambda item: roles.index(item[1].role)):
         for rank, sample in sorted(samples.items()):
             if name in sample.weights and (what := _what_differs(weights, sample.weights[name])):
                 where = f"{name} ({what}) differs between ranks 0 and {rank} at step {step:,}"
-                if weights.role == "module" or (weights.role != "ddp" and step <= EARLY_STEPS):
+                # Under a small learning rate, an optimizer's moments show a drift before the weights do.
+                drifts = weights.role == "ddp" or (weights.role == "optimizer" and under_ddp and what != _STRUCTURE)
+                if weights.role == "module" or (not drifts and step <= EARLY_STEPS):
                     return Difference(f"{where}. {_REFUSED}", True)
                 message = (
                     f"the ranks have drifted apart: {where}. Checkpoints hold rank 0's weights, and after a fault all "
@@ -48,7 +52,7 @@ def find_difference(samples: dict[int, Sample], drifted: bool) -> Difference | N
 
 def _what_differs(one: Weights, other: Weights) -> str | None:
     if one.structure != other.structure:
-        return "its tensors' names or shapes"
+        return _STRUCTURE
     # GPUs of different kinds round differently, which is no reason to stop a run.
     with np.errstate(invalid="ignore", over="ignore"):
         scale = np.maximum(np.abs(one.rows), np.maximum(one.rows[:, :1], other.rows[:, :1]))
@@ -56,6 +60,7 @@ def _what_differs(one: Weights, other: Weights) -> str | None:
     return one.names[int(apart.argmax())] if apart.any() else None
 
 
-def alike_tensors(samples: dict[int, Sample]) -> frozenset[str]:
-    common = set.intersection(*(set(sample.checksums.items()) for sample in samples.values()))
-    return frozenset(label for label, _ in common)
+def alike_tensors(samples: dict[int, Sample]) -> frozenset[str] | None:
+    """None unless every rank has sent its checksums."""
+    found = [set(sample.checksums.items()) for sample in samples.values() if sample.checksums is not None]
+    return frozenset(label for label, _ in set.intersection(*found)) if len(found) == len(samples) else None

@@ -158,6 +158,8 @@ class Group:
             return tensor.place(reduce(operator.getitem, path, states))
 
         exact = fill(loads(snapshot.exact), from_files) if snapshot.exact else {}
+        modules = {name: each for name, each in self.objects.items() if isinstance(each, TrackedModule)}
+        recast = any(each.has_other_dtypes(states[name]) for name, each in modules.items())
         for name, each in self.objects.items():
             if name in own:
                 shared = states.get(name)
@@ -165,7 +167,7 @@ class Group:
                     shared = {**shared, **exact.get(name, {})}
                 elif isinstance(each, TrackedOptimizer):
                     shared = exact.get(name) or each.own_copy(shared)
-                each.restore(fill(own[name], from_files, (name,)), shared)
+                (each.restore_recast if recast else each.restore)(fill(own[name], from_files, (name,)), shared)
         self.refresh()
 
     def _non_finite(self, states: dict[str, Any]) -> list[tuple[str, str]]:

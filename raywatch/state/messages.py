@@ -51,8 +51,8 @@ class Sample:
     own: Own
     tracked: tuple[str, ...]
     weights: dict[str, Weights]
-    checksums: dict[str, int]
-    """Of each large tensor in the rank's own state."""
+    checksums: dict[str, int] | None
+    """Of each large tensor in the rank's own state. They cost time, and so, like `weights`, are not always there."""
     waits: bool
 
 

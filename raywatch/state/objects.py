@@ -67,6 +67,10 @@ class TrackedObject:
     def restore(self, own: Any, shared: Any) -> None:
         self.target.load_state_dict(own)
 
+    def restore_recast(self, own: Any, shared: Any) -> None:
+        """The user has changed the model's dtype since, and all that follows it must be cast too."""
+        self.restore(own, shared)
+
 
 class TrackedDict(TrackedObject):
     changes_in_step = True
@@ -140,13 +144,19 @@ class TrackedModule(TrackedObject):
         return found
 
     def restore(self, own: Any, shared: Any) -> None:
-        saved = {**shared, **own}
         # A module may have put another tensor in a buffer's place, which a copy into the first one would not undo.
         buffers = {key: home[name] for key, (home, name) in self._buffers.items() if key in own}
         moved = {key: own[key].to(buffer.device) for key, buffer in buffers.items()}
         for key, value in refill(buffers, moved).items():
             home, name = self._buffers[key]
-            home[name] = saved[key] = value
+            home[name] = own[key] = value
+        self.restore_recast(own, shared)
+
+    def has_other_dtypes(self, state: Any) -> bool:
+        return any(getattr(state[key], "dtype", value.dtype) != value.dtype for key, value in self._parameters.items())
+
+    def restore_recast(self, own: Any, shared: Any) -> None:
+        saved = {**shared, **own}
         entries = self.target.state_dict(keep_vars=True)  # for its keys and its version metadata
         for key in entries:
             entries[key] = saved[self._bare(key)]
@@ -208,6 +218,9 @@ class TrackedOptimizer(TrackedObject):
             key: rebuild(each, partial(like, parameters.get(key))) for key, each in state.get("state", {}).items()
         }
         return {key: entries if key == "state" else rebuild(each, partial(like, None)) for key, each in state.items()}
+
+    def restore_recast(self, own: Any, shared: Any) -> None:
+        self.target.load_state_dict(self.complete(own, shared))
 
     def restore(self, own: Any, shared: Any) -> None:
         state, live = self.complete(own, shared), getattr(self.target, "state", None)

@@ -32,6 +32,7 @@ class RankStates:
         self._samples: dict[Key, dict[int, Sample]] = defaultdict(dict)
         self._hellos: dict[int, deque[Hello]] = defaultdict(lambda: deque(maxlen=4))
         self._asked: dict[Key, dict[int, Future[Any]]] = {}
+        self._alike: frozenset[str] = frozenset()
         self._drifted = False
         self.refusal: str | None = None
         """Why this attempt's state must not be saved."""
@@ -84,9 +85,10 @@ class RankStates:
             return
         for key in [key for key in self._samples if key <= sample.key]:
             del self._samples[key]
-        alike = alike_tensors(samples)
+        compared = alike_tensors(samples)
+        self._alike = alike = self._alike if compared is None else compared
         self._rounds[sample.key] = {
-            rank: each.own._replace(large=dict.fromkeys(each.checksums.keys() - alike))
+            rank: each.own._replace(large=dict.fromkeys(each.own.large.keys() - alike))
             for rank, each in samples.items()
         }
         for key in sorted(self._rounds.keys() - self._asked.keys())[:-_MOST_ROUNDS]:

@@ -36,9 +36,9 @@ class _Refill:
         self._used.add(id(target))
         if isinstance(saved, Tensor):
             return target
-        if type(saved) is tuple:
-            olds = live if type(live) is tuple else ()
-            self._results[id(saved)] = target = tuple(self._items(olds, saved))
+        if type(saved) is tuple or (isinstance(saved, tuple) and hasattr(saved, "_make")):
+            items = self._items(live if isinstance(live, tuple) else (), saved)
+            self._results[id(saved)] = target = getattr(saved, "_make", tuple)(items)
         elif in_place and isinstance(saved, np.ndarray):
             live[...] = saved
         elif in_place and isinstance(saved, set):

@@ -238,3 +238,17 @@ def test_a_checkpoint_without_strides_gets_those_of_the_parameters(tmp_path, mon
     load = Store.load
     monkeypatch.setattr(Store, "load", lambda *arguments: replace(load(*arguments), exact=None))
     agrees(partial(convolution, optimizer=optimizer), tmp_path)
+
+
+def test_a_run_goes_on_in_another_dtype(storage):
+    def function(me, dtype, steps):
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(dtype)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in me.track(model=model, optimizer=optimizer).steps(steps):
+            model(torch.randn(4, 2, dtype=dtype)).square().sum().backward()
+            optimizer.step()
+        moments = optimizer.state[model[0].weight]
+        return moments["step"].item(), moments["exp_avg"].dtype, model[1].running_mean.dtype
+
+    Run(storage).finish(partial(function, dtype=torch.float32, steps=3), 1)
+    assert Run(storage).finish(partial(function, dtype=torch.float64, steps=5), 1) == [(5, *[torch.float64] * 2)]

@@ -307,3 +307,13 @@ def test_weights_that_turn_nan_are_a_fault_and_the_run_can_go_back(tmp_path, sto
     healthy = partial(diverging, poison=None)
     assert run.finish(healthy, 2) == Run(folder(tmp_path / "whole")).finish(healthy, 2)
     assert run.keeper.start_step == poison // 5 * 5
+
+
+def test_own_state_leaves_its_node_often_however_costly_the_fingerprints_are(storage, monkeypatch):
+    monkeypatch.setattr("raywatch.state.checks.TIME_SHARE", 1e-12)
+    monkeypatch.setattr("raywatch.state.checks.EVERY_S", 0)
+    monkeypatch.setattr("raywatch.state.checks._SAMPLES_PER_S", 1e12)
+    monkeypatch.setattr("raywatch.state.checks._SAMPLE_BYTES_PER_S", 1e12)
+    run = Run(storage)
+    run.fail(counting, 2, Fault("kill_node", 1, "top", 0, 7))
+    assert (run.finish(counting, 2)[1], run.notes) == ({"tokens": 99, "steps": 9}, [])
