@@ -48,6 +48,8 @@ class Archive:
         """The checkpoints that retention has left, the best or else the newest last."""
         self.failure: str | None = None
         """Why the latest write failed, until one succeeds."""
+        self.waiting: set[str] = set()
+        """Folders that lack only their manifest, and wait their turn for it."""
         self._damage: dict[str, str] = {}
         self._abandoned: set[str] = set()
         """Last checkpoints of attempts in which another rank did not finish."""
@@ -118,7 +120,8 @@ class Archive:
             self._retain(ours)
             newest = max((each.serial for each in self.kept), default=0)
             spared = self._damage.keys() | {each.name for each in self.kept}
-            self.store.prune([each for each in ours if each.name not in spared and each.serial < newest], attempt)
+            replaced = [each for each in ours if each.name not in spared and each.serial < newest]
+            self.store.prune(replaced, in_use=lambda name: f"-{attempt}-" in name or name in self.waiting)
         except OSError as error:
             self._emit("warning", key="prune", message=f"old checkpoints could not be deleted ({error})")
 

@@ -65,8 +65,7 @@ class Group:
         self.optimizers = {name: each for name, each in self.objects.items() if isinstance(each, TrackedOptimizer)}
         self._classes = {name: type(each.target).__name__ for name, each in self.optimizers.items()}
         self.leftovers = leftovers.Leftovers(self.objects)
-        if self.leftovers.needed:
-            self.objects[leftovers.NAME] = self.leftovers
+        self.objects[leftovers.NAME] = self.leftovers
         self.steppers = [stepper for each in self.optimizers.values() for stepper in each.steppers()]
         states = {name: each.current() for name, each in self.objects.items()}
         self.devices = {leaf.device for leaf in leaves(states) if isinstance(leaf, Tensor) and leaf.is_cuda}
@@ -115,7 +114,7 @@ class Group:
         own = fill(loads(capture.own, on_device=False), lambda path, _: capture.large[path])
         shared = {name: each.shared() for name, each in self.objects.items()}
         states = {name: plain(each.complete(own[name], shared[name]), to_host) for name, each in self.objects.items()}
-        if not states.get(leftovers.NAME, True):
+        if not states[leftovers.NAME]:
             del states[leftovers.NAME]
         if capture.reading.written() or capture.reading.differs_from(to_host):
             raise Spoilt(WRITTEN_OUTSIDE)

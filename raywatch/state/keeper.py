@@ -147,6 +147,7 @@ class Keeper:
                     ask_safely(attempt.ask, rank, Received(name))
                 case Written(name) if name != attempt.committing and f"-{attempt.name}-" in name and not attempt.over:
                     attempt.committing = name
+                    self._archive.waiting.add(name)
                     self._archive.later(partial(self._commit_for_worker, attempt, message))
 
     def take_notes(self) -> list[str]:
@@ -314,6 +315,7 @@ class Keeper:
                 self._commit(written, owns)
         finally:
             attempt.committed = written.name
+            self._archive.waiting.discard(written.name)
             ask_safely(attempt.ask, 0, Received(written.name))
 
     def _write(self, snapshot: Snapshot) -> None:

@@ -20,6 +20,8 @@ class Leftovers(TrackedObject):
         self._optimizers = {name: each for name, each in objects.items() if isinstance(each, TrackedOptimizer)}
         self.stepped: set[str] = set()
         """The optimizers that stepped in the latest update, and so have used their gradients."""
+        self.all_pending = False
+        """Batches have run since the latest update."""
         others = [each for name, each in objects.items() if name not in self._optimizers]
         held = [leaf for each in others for leaf in leaves(each.current()) if isinstance(leaf, Tensor)]
         held += [p for each in others if isinstance(each.target, nn.Module) for p in each.target.parameters()]
@@ -42,15 +44,15 @@ class Leftovers(TrackedObject):
             for stepper in optimizer.steppers():
                 stepper.register_step_post_hook(lambda *_, name=name: stepped.add(name))
 
-    @property
-    def needed(self) -> bool:
-        return bool(self._loose) or len(self._optimizers) > 1
+    def begin_update(self) -> None:
+        self.stepped.clear()
+        self.all_pending = False
 
     def current(self) -> Any:
         gradients = {
             f"{name} {index}": parameter.grad
             for name, optimizer in self._optimizers.items()
-            if name not in self.stepped and len(self._optimizers) > 1
+            if self.all_pending or (name not in self.stepped and len(self._optimizers) > 1)
             for index, parameter in enumerate(optimizer.parameters())
             if parameter.grad is not None
         }
@@ -61,6 +63,7 @@ class Leftovers(TrackedObject):
             if key in self._loose:
                 write(self._loose[key], values)
         gradients = own.get("gradients", {})
+        self.all_pending = bool(gradients)
         for name, optimizer in self._optimizers.items():
             for index, parameter in enumerate(optimizer.parameters()):
                 if (gradient := gradients.get(f"{name} {index}")) is not None:

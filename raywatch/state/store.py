@@ -170,8 +170,8 @@ class Store:
         about = manifest.optimizers, saved["common"]
         return Snapshot(manifest.position, states, *about, ranks, saved.get("exact"), manifest.metrics)
 
-    def prune(self, replaced: list[Manifest], attempt: str) -> None:
-        """Deletes these checkpoints, and what attempts other than `attempt` left half written."""
+    def prune(self, replaced: list[Manifest], in_use: Callable[[str], bool]) -> None:
+        """Deletes these checkpoints, and the half-written folders that are no longer in use."""
         folders = self._folders()
         for manifest in replaced:
             folder, ours = self.path(manifest.name), [MANIFEST, *manifest.files, UNFINISHED]
@@ -184,7 +184,7 @@ class Store:
                     files.write(self._filesystem, f"{folder}/{UNFINISHED}", b"")
                 self.delete(manifest.name)
         for name, sizes in folders.items():
-            if _OWN_NAME.fullmatch(name) and _is_unfinished(sizes) and f"-{attempt}-" not in name:
+            if _OWN_NAME.fullmatch(name) and _is_unfinished(sizes) and not in_use(name):
                 self.delete(name)
 
     def delete(self, name: str) -> None:

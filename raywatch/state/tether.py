@@ -120,4 +120,4 @@ class NoVault:
         pass
 
     before_update = after_update = dirty = raised = broke = boundary = edge = _ignore
-    between_epochs = loops_ended = finish = _ignore
+    between_epochs = loops_ended = gradients_left = finish = _ignore

@@ -288,9 +288,13 @@ class TrackedState:
                 "To train on a loader, use state.batches() inside state.epochs()",
                 key="nested_loop",
             )
+        trains = False
         for batch in data:
+            if trains:
+                self._vault.gradients_left()  # until this batch updates the model, if it does
             yield batch
             if not nested and self._count_update():
+                trains = True
                 self._vault.dirty("the fault came in a loop that is not tracked")
                 self._run.say(
                     "the model is updated in a second loop, which is not tracked: a fault there repeats all of it. "

@@ -89,7 +89,7 @@ class Vault:
             if self._update is None:
                 self._step += 1
                 self._reported.forget()
-                self._group.leftovers.stepped.clear()
+                self._group.leftovers.begin_update()
             self._live, self._why = None, "the fault came in the middle of an update"
             self._update = time.monotonic(), None
 
@@ -109,6 +109,10 @@ class Vault:
             self._reported.add(metrics)
         elif self._reported.judge(decides=self._link.rank == 0) and self._live is not None:
             self.edge(save=True)
+
+    def gradients_left(self) -> None:
+        """A loop without a position has left gradients for a later update, so they are part of the state."""
+        self._group.leftovers.all_pending = True
 
     def raised(self) -> None:
         """The loop was left by an exception, so no boundary is coming. What is clean stays clean."""

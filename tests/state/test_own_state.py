@@ -317,3 +317,28 @@ def test_own_state_leaves_its_node_often_however_costly_the_fingerprints_are(sto
     run = Run(storage)
     run.fail(counting, 2, Fault("kill_node", 1, "top", 0, 7))
     assert (run.finish(counting, 2)[1], run.notes) == ({"tokens": 99, "steps": 9}, [])
+
+
+def evaluation_first(me):
+    """The training loop has no position, and each epoch leaves a batch's gradients to the next."""
+    model, optimizer = parts()
+    state = me.track(model=model, optimizer=optimizer)
+    for epoch in state.epochs(3):
+        me.wait_for_storage()
+        for _ in state.batches(range(2)):
+            me.mean(torch.zeros(1))
+        for batch in state.batches(range(3)):
+            me.point("top", epoch, batch)
+            me.backward(model(torch.randn(2)).sum(), model)
+            if state.batch % 2:
+                with me.aside():
+                    optimizer.step()
+                optimizer.zero_grad()
+    return model.weight.tolist()
+
+
+@pytest.mark.parametrize("kind", ["kill", "kill_all"])
+def test_gradients_that_a_further_loop_leaves_to_the_next_epoch_are_kept(tmp_path, storage, kind):
+    run = Run(storage)
+    assert run.fail(evaluation_first, 2, Fault(kind, 1, "top", 2, 0)).step == 2
+    assert run.finish(evaluation_first, 2) == Run(folder(tmp_path / "whole")).finish(evaluation_first, 2)
