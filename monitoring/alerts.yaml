@@ -9,6 +9,12 @@ groups:
         annotations:
           summary: "{{ $labels.run }} has not trained for 15 minutes. See `raywatch status`."
 
+      - alert: RaywatchCheckpointOverdue
+        expr: max by (run) (ray_raywatch_checkpoint_overdue) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.run }} trains on without checkpoints. `raywatch status` says why."
+
       - alert: RaywatchWaitingForMachines
         expr: max by (run) (ray_raywatch_state{state="waiting"}) == 1
         for: 30m

@@ -50,6 +50,8 @@ class ReportedCheckpoints:
             self._lost = [f"their list, {self._index}, is damaged"]
         else:
             names = {result["checkpoint_dir_name"] for result in index["checkpoint_results"]}
+            # `TrackedResults` lists a tracked run's own checkpoints, but never beside reported ones.
+            names = {name for name in names if not name.startswith("raywatch/")}
             gone = {name for name in names if not files.sizes(self._filesystem, f"{self._path}/{name}")}
             self._lost = [f"{self._path}/{name} is missing" for name in sorted(gone)]
             if gone:

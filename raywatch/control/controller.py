@@ -8,8 +8,9 @@ import_quickly("ray.train.torch")
 import asyncio
 import contextlib
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import ray
@@ -27,10 +28,12 @@ from raywatch.control import callbacks as ray_callbacks
 from raywatch.control.barriers import start_barriers
 from raywatch.control.checkpoints import ReportedCheckpoints
 from raywatch.control.commands import Commands
-from raywatch.control.errors import exceptions_by_rank, note_error, training_error
+from raywatch.control.errors import exceptions_by_rank, note_error, training_error, with_message
 from raywatch.control.group import SeatedGroup
+from raywatch.control.held import HeldReports
 from raywatch.control.interim import InterimCheckpointManager
 from raywatch.control.policies import SeatScaling, VerdictPolicy
+from raywatch.control.results import TrackedResults
 from raywatch.control.run import WatchedRun
 from raywatch.control.shipping import ShippedError
 from raywatch.control.worker import Cue, Pause
@@ -65,14 +68,23 @@ class WatchedController(Commands, TrainController):
         self._barriers = start_barriers()
         self._stepped = self._had_finished = False
         self._tracked_checkpoint: str | None = None
+        self._held = HeldReports()
+        self._finishing: asyncio.Task[str | None] | None = None
+        self._unsaved: str | None = None
+        """Where the rescued state of a failed or stopped run is, if storage did not take it."""
         arguments.update(
             scaling_policy=SeatScaling(context.scaling_config, config.spares),
             failure_policy=VerdictPolicy(context.run_config.failure_config),
-            callbacks=ray_callbacks.adapt(arguments["callbacks"], self._reports, lambda: run.keeper.tracked),
+            callbacks=ray_callbacks.adapt(
+                arguments["callbacks"], self._reports, self._held, lambda: run.keeper.tracked
+            ),
         )
         with self._checkpoints.mended_index():
             super().__init__(**arguments)
         InterimCheckpointManager.adopt(self._checkpoint_manager)
+        has_reported = self._checkpoint_manager.latest_checkpoint_result is not None
+        self._results = TrackedResults(storage, run.keeper.kept, run.news, has_reported)
+        self._report_handler._report_callbacks.insert(0, self._results)
         for_groups = self._worker_group_callbacks_to_propagate
         for_groups[:] = [callback for callback in for_groups if not isinstance(callback, PreemptionCallback)]
 
@@ -128,6 +140,7 @@ class WatchedController(Commands, TrainController):
                 )
                 selector = asked or selector
             loop = asyncio.get_running_loop()
+            run.keeper.on_commit = partial(self._hear_commit, loop)
             await run.start(selector, lambda info: loop.call_soon_threadsafe(self._heed_notice, info))
         waiting = start_task(run.call(run.supervisor.wait_for_seats()))
         while not (await asyncio.wait([waiting], timeout=self._health_check_interval_s))[0]:
@@ -196,6 +209,7 @@ class WatchedController(Commands, TrainController):
         await self._bell.wait(_BETWEEN_POLLS_S if group.more_soon else self._health_check_interval_s)
         if self._closing:
             await asyncio.Event().wait()
+        self._held.release_late(group.attempt.step, self._run.keeper.last_write_s)
         if not group.attempt.verdict.done():
             status = await self._poll(group, _POLL_ANSWER_S)
             if status.finished or not group.attempt.verdict.done():
@@ -279,26 +293,43 @@ class WatchedController(Commands, TrainController):
             self._checkpoints.record(self._checkpoint_manager, report, step)
             self._run.post(self._run.supervisor.saves.note_checkpoint)
 
+    def _hear_commit(self, loop: asyncio.AbstractEventLoop, path: str, metrics: Mapping[str, Any]) -> None:
+        """Blocks the archive's thread."""
+        loop.call_soon_threadsafe(self._held.offer, Checkpoint(path, self._run.storage.filesystem), metrics)
+        self._results.write_index(path)
+
     async def _shutdown(self) -> TrainControllerLoopIterationResult:
-        run = self._run
-        succeeded = isinstance(self.get_state().next_state, states.FinishedState)
-        if succeeded:
-            await run.call(run.supervisor.stand_down())
-            self._shutdown_worker_group()
-        if run.started:
-            # Before Ray Train waits for validations, which may need the workers' resources.
-            await self._leave_seats(rescue=not succeeded)
+        unsaved = None
+        # The seats go before Ray Train waits for validations, which may need the workers' resources.
+        if isinstance(self.get_state().next_state, states.FinishedState):
+            self._finishing = start_task(self._finish())
+            unsaved = await self._finishing
+        elif self._run.started:
+            await self._leave_seats(rescue=True)
         if group := self._worker_group:
             self._worker_group = None
             group.shutdown(polite=False)
         outcome = await super()._shutdown()
-        if succeeded and self._had_finished:
-            self._reports.last_metrics, self._return_value = run.keeper.finished_result() or (None, None)
-        elif succeeded:
-            await in_thread(run.keeper.finish, self._reports.last_metrics, self._return_value)
+        if unsaved:
+            outcome = replace(outcome, next_state=states.ErroredState(ControllerError(RuntimeError(unsaved))))
         error = getattr(outcome.next_state, "training_failed_error", None)
         await self._close("failed" if error else "finished", str(error or ""))
         return outcome
+
+    async def _finish(self) -> str | None:
+        """Every rank has returned. Returns the error's message if their last state is not in storage."""
+        run = self._run
+        await run.call(run.supervisor.stand_down())
+        if not self._had_finished:
+            await in_thread(run.keeper.secure_last)
+        self._shutdown_worker_group()
+        await self._leave_seats(rescue=False)
+        if self._had_finished:
+            self._reports.last_metrics, self._return_value = run.keeper.finished_result() or (None, None)
+            return None
+        if unsaved := await in_thread(run.keeper.finish, self._reports.last_metrics, self._return_value):
+            run.post(run.supervisor.give_up_saving, unsaved)
+        return unsaved
 
     async def _leave_seats(self, rescue: bool) -> None:
         _, error = await self._hear_reports_during(self._run.supervisor.leave_seats(rescue))
@@ -311,11 +342,24 @@ class WatchedController(Commands, TrainController):
 
     async def _close_once(self, state: str, message: str) -> None:
         run = self._run
+        if self._finishing:  # A stop must not cut short the saving of the last state.
+            await asyncio.wait([self._finishing])
         if run.started:
             await self._leave_seats(rescue=True)
-        with contextlib.suppress(Exception):
+        try:
             if run.keeper.tracked:
+                self._unsaved = await in_thread(run.keeper.close)
                 self._tracked_checkpoint = await in_thread(run.keeper.newest_checkpoint)
+            if self._tracked_checkpoint:
+                await in_thread(self._results.write_index, self._tracked_checkpoint)
+        except Exception as error:
+            run.news.warn("closing", f"the run's newest checkpoint could not be looked up ({error!r})")
+        if self._unsaved:
+            run.news.say(logging.ERROR, self._unsaved)
+            message = f"{message}\n{self._unsaved}"
+        final = self._tracked_checkpoint if state == "finished" else None
+        with contextlib.suppress(ray.exceptions.RayError):  # The trial has gone.
+            self._held.release_all(Checkpoint(final, run.storage.filesystem) if final else None)
         await in_thread(self._checkpoints.flush)
         if run.started:
             await run.call(run.supervisor.close(state, message))
@@ -325,9 +369,7 @@ class WatchedController(Commands, TrainController):
         await in_thread(run.news.journal.close, 15.0)
 
     def _build_result(self) -> Result:
-        result = super()._build_result()
-        checkpoint = result.checkpoint
-        if checkpoint is None and self._tracked_checkpoint:
-            checkpoint = Checkpoint(self._tracked_checkpoint, self._run.storage.filesystem)
+        result = self._results.complete(super()._build_result(), self._tracked_checkpoint)
+        error = with_message(result.error, self._unsaved) if result.error and self._unsaved else result.error
         metrics = self._reports.last_metrics if result.metrics is None else result.metrics
-        return replace(result, checkpoint=checkpoint, metrics=metrics)
+        return replace(result, metrics=metrics, error=error)

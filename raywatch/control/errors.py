@@ -59,6 +59,12 @@ def exceptions_by_rank(verdict: Verdict, errors: dict[int, ShippedError | Except
     return {rank: e.unpack() if isinstance(e, ShippedError) else e for rank, e in exceptions.items()}  # type: ignore[misc]
 
 
+def with_message(error: TrainingFailedError, message: str) -> TrainingFailedError:
+    if isinstance(error, WorkerGroupError):
+        return WorkerGroupError(f"{error._error_message}\n{message}", error.worker_failures)
+    return ControllerError(RuntimeError(f"{getattr(error, 'controller_failure', error)}\n{message}"))
+
+
 def training_error(
     attempt: Attempt, verdict: Verdict, exceptions: dict[int, Exception], reason: str | None, started: bool
 ) -> TrainingFailedError:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray.train import CheckpointUploadMode
 from ray.train.v2._internal.execution.callback import TrainContextCallback
@@ -20,8 +20,15 @@ from raywatch.diagnose.phases import Phase
 from raywatch.state.link import KnownFault
 from raywatch.watch.progress import Progress
 
-ReportTag = tuple[int, int]
-"""The step, which is -1 before the loop, and the report's number within it. A redone step gives the same tags."""
+
+class ReportTag(NamedTuple):
+    """A redone step gives the same tags."""
+
+    step: int
+    """-1 before the loop."""
+    number: int
+    """Within that step."""
+    in_loop: bool
 
 
 class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
@@ -32,7 +39,7 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         self._acknowledgement = threading.Condition()
         self.last_in_background = 0
         """The number of this attempt's last report that uploads in the background. No rank waits for those."""
-        self._last: ReportTag = (-2, 0)
+        self._last = ReportTag(-2, 0, False)
         self.tags: deque[ReportTag] = deque()
 
     def report(
@@ -44,10 +51,13 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         *arguments: Any,
         **keywords: Any,
     ) -> None:
+        from raywatch.state import worker as state
+
         progress, context = self._progress, get_train_context()
         index = context.report_call_index
         step = -1 if progress.tracked and progress.phase is Phase.SETUP else progress.step
-        tag = (step, self._last[1] + 1 if step == self._last[0] else 0)
+        tag = ReportTag(step, self._last.number + 1 if step == self._last.step else 0, progress.phase is Phase.STEP)
+        state.reported(metrics or {}, scored=False)
         self.tags.append(tag)
         try:
             with progress.during(Phase.SAVING):
@@ -66,6 +76,7 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         # The supervisor's deadline for this phase ends the wait.
         with progress.during(Phase.SAVING), self._acknowledgement:
             self._acknowledgement.wait_for(lambda: max(self._acknowledged, self.last_in_background) >= self._made)
+        state.reported(metrics or {}, scored=True)
 
     def acknowledge(self, reports: int) -> None:
         """The controller holds this many of the attempt's reports."""

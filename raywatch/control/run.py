@@ -21,6 +21,7 @@ from raywatch.recover.supervisor import Plan, Supervisor
 from raywatch.state.keeper import Keeper
 from raywatch.state.link import Storage
 from raywatch.state.reach import leave_marker
+from raywatch.state.scores import Score
 
 T = TypeVar("T")
 
@@ -41,8 +42,10 @@ class WatchedRun:
             ray_address=ray.get_runtime_context().gcs_address,
             controller=actor_name,
         )
-        keep = run_config.checkpoint_config.num_to_keep or _TRACKED_CHECKPOINTS
-        self.storage = Storage(files.with_short_retries(filesystem), path, keep, config.checkpoint_every_s)
+        keeping = run_config.checkpoint_config
+        attribute, keep = keeping.checkpoint_score_attribute, keeping.num_to_keep or _TRACKED_CHECKPOINTS
+        score = Score(attribute, keeping.checkpoint_score_order) if attribute else None
+        self.storage = Storage(files.with_short_retries(filesystem), path, keep, config.checkpoint_every_s, score)
         self.keeper = Keeper(self.storage, context.train_loop_config, self.news.emit)
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(self._on_loop_error)

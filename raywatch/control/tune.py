@@ -34,7 +34,7 @@ def trial_config(config: RunConfig) -> RunConfig:
     from ray.tune.integration.ray_train import TuneReportCallback
 
     session = get_session()
-    callbacks = [_Scores(each) if isinstance(each, TuneReportCallback) else each for each in config.callbacks]
+    callbacks = [TuneScores(each) if isinstance(each, TuneReportCallback) else each for each in config.callbacks]
     config = replace(config, callbacks=callbacks)
     if not _RAY_DEFAULT_NAME.fullmatch(config.name):
         return config
@@ -49,7 +49,9 @@ def trial_config(config: RunConfig) -> RunConfig:
     return replace(config, name=name)
 
 
-class _Scores(UserCallback):
+class TuneScores(UserCallback):
+    """Passes on the reports that hold a score."""
+
     def __init__(self, to_tune: UserCallback) -> None:
         self._to_tune = to_tune
 
@@ -106,7 +108,7 @@ class Trial:
         self._flush()
         if self._session.iteration == self._heard_before and result.metrics and not result.error:
             for callback in self._context.run_config.callbacks:
-                if isinstance(callback, _Scores):
+                if isinstance(callback, TuneScores):
                     callback.after_report(self._context, [result.metrics], result.checkpoint)
             self._flush()
 

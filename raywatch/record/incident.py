@@ -54,7 +54,7 @@ class Incident:
         return _PREFIX + f"\n{' ' * len(_PREFIX)}".join(line for part in parts for line in part.splitlines())
 
     def _recovery(self) -> str:
-        if self.downtime_s is None:
+        if self.downtime_s is None or self.action == "warn":
             return ""
         text = f"training again after {duration(self.downtime_s)}"
         if self.resumed_step is not None:

@@ -1,6 +1,7 @@
 """A run's status as Prometheus metrics, through Ray's exporter."""
 
 import logging
+import time
 from typing import Any
 
 from raywatch.diagnose.causes import Cause
@@ -25,6 +26,7 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "spares_ready": ("Spares that could take over now", ()),
     "warnings": ("Warnings in the status, repeats included", ("source",)),
     "checkpoint_age_seconds": ("Time since the last checkpoint was written", ()),
+    "checkpoint_overdue": ("1 while a tracked run has had no checkpoint for three intervals", ()),
 }
 
 
@@ -35,11 +37,12 @@ class Metrics:
         self._run_name = run_name
         self._gauges: dict[str, Any] = {}
         self._warned = False
+        self._launched_at = time.time()
 
     def publish(self, status: dict[str, Any]) -> None:
         """Never raises."""
         try:
-            for name, tags, value in samples(status):
+            for name, tags, value in samples(status, self._launched_at):
                 self._gauge(name).set(float(value), {"run": self._run_name, **tags})
         except Exception as error:
             level = logging.DEBUG if self._warned else logging.WARNING
@@ -55,7 +58,7 @@ class Metrics:
         return self._gauges[name]
 
 
-def samples(status: dict[str, Any]) -> list[tuple[str, dict[str, str], float]]:
+def samples(status: dict[str, Any], launched_at: float = 0.0) -> list[tuple[str, dict[str, str], float]]:
     """The (name, tags, value) of every series that has a value."""
     totals, checkpoint = status["totals"], status["checkpoint"]
     ranks = [] if status["state"] in ENDED else status["ranks"]
@@ -70,6 +73,12 @@ def samples(status: dict[str, Any]) -> list[tuple[str, dict[str, str], float]]:
         "workers": len(ranks),
         "spares_ready": status["spares_ready"],
         "checkpoint_age_seconds": status["updated"] - checkpoint["time"] if checkpoint else None,
+        # A launch that ended with this incident has left it open.
+        "checkpoint_overdue": any(
+            (each["cause"], each["action"]) == (Cause.STORAGE, "warn") and each["needs_person"]
+            for each in status["incidents"]
+            if each["time"] >= launched_at
+        ),
     }
     found: list[tuple[str, dict[str, str], float]] = [
         (name, {}, value) for name, value in plain.items() if value is not None

@@ -13,6 +13,10 @@ from raywatch.record.incident import Incident
 from raywatch.recover.attempt import Attempt
 from raywatch.recover.news import News
 
+_OVERDUE_ADVICE = (
+    "Until a checkpoint succeeds, losing every worker loses these steps. Check the storage's space and rights."
+)
+
 
 class Incidents:
     """Faults that follow each other with no step between are open together, and share the downtime."""
@@ -25,6 +29,7 @@ class Incidents:
         self._ids = itertools.count(news.journal.next_incident)
         self.open: list[Incident] = []
         self.why_redone = ""
+        self._overdue: Incident | None = None
 
     def begin(self, verdict: Verdict, attempt: Attempt | None, action: str, stacks: str, noticed_at: float) -> None:
         held = self.open.pop() if self.open and self.open[-1].action == "hold" else None
@@ -91,6 +96,25 @@ class Incidents:
             blank = Incident(0, self._run, 0, since, Cause.UNKNOWN, (), None, step, summary, (summary,), "")
             base, action = self.open[-1] if self.open else blank, "wait" if state == "waiting" else "warn"
             self._news.announce(replace(base, summary=summary, action=action, needs_person=True))
+
+    def expect_checkpoints(self, overdue: str | None, attempt: Attempt) -> None:
+        """Calls for a person while `overdue` says that checkpoints fail. Training goes on, so it is no downtime."""
+        if overdue and self._overdue is None:
+            self._overdue = changed = Incident(
+                next(self._ids), self._run, attempt.number, time.time(), Cause.STORAGE, (), None, attempt.step,
+                overdue, (overdue,), "warn", _OVERDUE_ADVICE, needs_person=True,
+            )  # fmt: skip
+        elif not overdue and self._overdue is not None:
+            changed = replace(self._overdue, downtime_s=0.0, note="checkpoints are written again", needs_person=False)
+            self._overdue = None
+        else:
+            return
+        self._news.journal.incident(changed)
+        self._news.announce(changed)
+
+    def give_up_saving(self, message: str, attempt: Attempt | None) -> None:
+        self.begin(Verdict(Cause.STORAGE, Remedy.END, (), message), attempt, "wait", "", time.time())
+        self.give_up("storage does not take the run's last state")
 
     def note_size(self, workers: int, global_batch_size: int | None) -> None:
         before, self._size = self._size, (workers, global_batch_size)

@@ -122,6 +122,9 @@ class Supervisor:
         """Every rank has returned, so nothing that happens to them is a fault any more."""
         self._referee = None
 
+    def give_up_saving(self, message: str) -> None:
+        self._incidents.give_up_saving(message, self.attempt)
+
     def retire(self, node_id: str) -> None:
         for seat in self._seats.all():
             if seat.node.id == node_id:
@@ -138,6 +141,8 @@ class Supervisor:
 
     async def close(self, state: str, message: str) -> None:
         self._ticking.cancel()
+        if state == "finished" and self.attempt:
+            self._incidents.expect_checkpoints(None, self.attempt)
         for incident in self._incidents.open:
             self._news.announce(incident)
         self._overview.refresh(self.attempt, 0, now_or_never=True)
@@ -178,6 +183,7 @@ class Supervisor:
             self._cast.refill(staying, gently=not quiet and not attempt.troubled)
         if attempt.stage is Stage.TRAINING:
             self._keeper.tick(step, self._overview.step_s)
+            self._incidents.expect_checkpoints(self._keeper.overdue(), attempt)
             self.saves.advise(attempt, self.lessons.restarted)
         self._overview.refresh(attempt, sum(seat.warm for seat in spares))
         if attempt.stage is Stage.TRAINING:  # after the ranks' rows, so that a reader never sees it ahead of them

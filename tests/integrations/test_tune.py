@@ -61,3 +61,11 @@ def test_a_search_outlives_its_nodes_and_its_driver(cluster):
     assert heard(second, "interrupted")[-3:] == [(1, -1), (2, -1), (3, score)]
     assert (status("interrupted")["state"], status("stopped")["state"]) == ("finished", "stopped")
     assert_nothing_left(cluster)
+
+
+def test_the_best_result_leads_to_its_model_and_each_report_comes_once(local_ray):
+    # The first comes with a report still held, and the second when the epoch before has had its checkpoint.
+    faults = [Fault("kill", 0, 1, point="reported"), Fault("kill", 0, 10)]
+    value = Script(local_ray, "best_trial", faults).value()
+    assert value["epochs"] == [[0, 1, 2, 3]] * 2
+    assert [saved for _, saved in value["biases"]] == [reported for reported, _ in value["biases"]]

@@ -1,5 +1,6 @@
 """Reports and checkpoints that a fault must not lose."""
 
+import shutil
 import signal
 
 from tests.runs.faults import Fault
@@ -78,11 +79,15 @@ def test_a_run_that_can_use_none_of_its_reported_checkpoints_stops_and_says_why(
     saved = first.path / "epoch-0" / "state.pt"
     content = saved.read_bytes()
     spoil(saved)
-    again = Run(local_ray, "saving.by_hand", name=first.name, workers=1)
+    again = Run(local_ray, "saving.by_hand", name=first.name, workers=1, failures={"max_failures": -1})
     message = again.finish()["message"]
     assert "can use none" in message and "epoch-0 is damaged (loading it failed" in message
     assert not again.lines("reports")
 
+    shutil.rmtree(saved.parent)
+    assert "epoch-0 is missing" in Run(local_ray, "saving.by_hand", name=first.name, workers=1).finish()["message"]
+
+    saved.parent.mkdir()
     saved.write_bytes(content)
     assert Run(local_ray, "saving.by_hand", name=first.name, workers=1).value() == 1
 
