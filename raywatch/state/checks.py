@@ -15,7 +15,8 @@ from raywatch.state.group import Capture, Group, NotFinite
 from raywatch.state.link import KnownFault, Link
 from raywatch.state.marks import stride_for
 from raywatch.state.messages import Compared, Sample, Say, Weights
-from raywatch.state.objects import TrackedModule, TrackedOptimizer
+from raywatch.state.objects import TrackedModule
+from raywatch.state.optimizers import TrackedOptimizer
 from raywatch.state.snapshot import Key, Own
 from raywatch.state.tensors import label
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from raywatch.state import leftovers
 from raywatch.state.cuda import SideStream, wait_for
 from raywatch.state.fingerprints import Reading, WriteWatch
-from raywatch.state.objects import TrackedModule, TrackedObject, TrackedOptimizer, adapt
+from raywatch.state.kinds import adapt
+from raywatch.state.objects import TrackedModule, TrackedObject
+from raywatch.state.optimizers import TrackedOptimizer
 from raywatch.state.pickles import Dump, Elsewhere, fill, is_plain, loads
 from raywatch.state.snapshot import Position, Snapshot
 from raywatch.state.tensors import (

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raywatch.state.objects import TrackedObject, TrackedOptimizer
+from raywatch.state.objects import TrackedObject
+from raywatch.state.optimizers import TrackedOptimizer
 from raywatch.state.pickles import write
 from raywatch.state.tensors import is_dense, leaves
 

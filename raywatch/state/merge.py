@@ -11,7 +11,8 @@ from torch import Tensor
 
 from raywatch.diagnose.words import format_ranks
 from raywatch.state.group import Group
-from raywatch.state.objects import TrackedDict, TrackedModule, TrackedOptimizer
+from raywatch.state.objects import TrackedDict, TrackedModule
+from raywatch.state.optimizers import TrackedOptimizer
 from raywatch.state.pickles import Dump, Elsewhere, fill, from_bytes, loads
 from raywatch.state.snapshot import Own, Snapshot
 from raywatch.state.tensors import Path, byte_view, is_dense, label
