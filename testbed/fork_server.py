@@ -7,6 +7,7 @@ hash seed with the others. The server declines a process whose environment would
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import marshal
@@ -54,6 +55,11 @@ def fork_server() -> Iterator[None]:
             del os.environ[VARIABLE]
             server.kill()
             server.communicate()
+
+
+def _open_process(pid: int) -> int:
+    """`os.pidfd_open`, which some builds of Python lack. The server must import none of raywatch for its forks."""
+    return ctypes.CDLL(None).syscall(434, pid, 0)
 
 
 def _preload() -> dict[str, str | None]:
@@ -147,7 +153,7 @@ class _Server:
                 return forked.Request(stand_in, connection, argv, env, folder, files)
             child = self._children[pid] = _Child(pid, stand_in, connection.dup())
             self._selector.register(child.connection, selectors.EVENT_READ, child)
-            self._selector.register(os.pidfd_open(pid), selectors.EVENT_READ, child)
+            self._selector.register(_open_process(pid), selectors.EVENT_READ, child)
         return None
 
     def _handle_end(self, key: selectors.SelectorKey) -> None:

@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import signal
 import subprocess
 import threading
 from pathlib import Path
 from typing import Any
 
+from raywatch.watch import pidfd
 from testbed.gcs import Gcs
 from testbed.host import Env, Host, command_line
 from testbed.namespaces import MACHINE, Namespaces
@@ -34,7 +34,7 @@ class Node(Host):
         except FileNotFoundError:
             raise ProcessLookupError(f"there is no process {pid} on {self.address}") from None
         try:
-            signal.pidfd_send_signal(descriptor, sig)
+            pidfd.send_signal(descriptor, sig)
         finally:
             os.close(descriptor)
 

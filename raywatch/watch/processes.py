@@ -9,7 +9,7 @@ import time
 from collections import deque
 
 from raywatch.diagnose.evidence import Activity, Exit
-from raywatch.watch import procfs
+from raywatch.watch import pidfd, procfs
 from raywatch.watch.hidden_work import QueueTime, TcpTraffic
 
 _RESCAN_S = 2.0
@@ -181,8 +181,8 @@ def _again(process: procfs.Stat) -> procfs.Stat | None:
 
 def _open_pidfd(pid: int) -> int | None:
     try:
-        return os.pidfd_open(pid)
-    except (OSError, AttributeError):  # Some builds of Python lack the call.
+        return pidfd.open_process(pid)
+    except OSError:
         return None
 
 
@@ -196,12 +196,12 @@ def _group_exists(group: int) -> bool:
 
 def _send(process: procfs.Stat, number: int) -> None:
     # The descriptor is opened before the check, so the signal reaches the process that was checked.
-    pidfd = _open_pidfd(process.pid)
+    descriptor = _open_pidfd(process.pid)
     with contextlib.suppress(OSError):
         if _again(process):
-            if pidfd is None:
+            if descriptor is None:
                 os.kill(process.pid, number)
             else:
-                signal.pidfd_send_signal(pidfd, number)
-    if pidfd is not None:
-        os.close(pidfd)
+                pidfd.send_signal(descriptor, number)
+    if descriptor is not None:
+        os.close(descriptor)

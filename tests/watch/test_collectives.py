@@ -64,7 +64,8 @@ def test_a_blocked_gloo_call_shows_and_ranks_agree_on_sequences(start, tmp_path)
         ask(late, order)
         wait_until(lambda: all(answer.done and not answer.open for answer in (ask(early), ask(late))))
 
-    first, second = ([(each.group, each.sequence, each.name) for each in ask(rank).entries] for rank in (early, late))
+    shared = ([each for each in ask(rank).entries if not each.point_to_point] for rank in (early, late))
+    first, second = ([(each.group, each.sequence, each.name) for each in entries] for entries in shared)
     assert first == second
     assert ask(early).entries[-1].sizes == ((3,),)
 

@@ -60,7 +60,7 @@ def test_a_process_that_went_before_it_was_watched(start):
 
 
 def test_a_kernel_without_pidfds(start, monkeypatch):
-    monkeypatch.delattr(os, "pidfd_open")
+    monkeypatch.setattr("raywatch.watch.pidfd._OPEN", -1)  # No such system call.
     tree = watch(start(IDLE))
     assert tree.fileno() is None
     tree.kill()
