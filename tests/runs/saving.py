@@ -76,3 +76,19 @@ def scored(config):
         ray.train.report({"epoch": epoch, "val_loss": VAL_LOSSES[epoch], "weights": fingerprint(model)})
         fault("reported", epoch)
     return fingerprint(model)
+
+
+def deserted(config):
+    """Rank 1 gets a notice and never reports again. Rank 0 saves without it."""
+    fault = Injector(config)
+    if ray.train.get_checkpoint():
+        return "resumed"
+    fault("ready")
+    while not ray.train.get_preemption_info():
+        time.sleep(0.1)
+    if fault.rank == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "state").touch()
+            ray.train.report({}, ray.train.Checkpoint.from_directory(folder))
+        fault("reported")
+    return time.sleep(600)

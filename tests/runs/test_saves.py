@@ -28,6 +28,12 @@ def test_a_rank_does_not_wait_for_an_upload_that_another_makes_in_the_background
     assert Run(local_ray, "saving.uploading").finish()["checkpoint"].endswith("uploaded")
 
 
+def test_a_report_does_not_wait_for_a_preempted_rank_if_collectives_are_relaxed(cluster):
+    faults = [Fault("notice", 1, point="ready", seconds=280), Fault("kill", 0, point="reported")]
+    run = Run(cluster, "saving.deserted", faults, failures={"relax_collectives_on_preemption": True})
+    assert run.value() == "resumed"
+
+
 def test_a_stop_saves_the_step_whose_report_is_under_way(local_ray):
     faults = [Fault("report_when_halted", rank, 5, point="updated") for rank in (0, 1)]
     run = Run(local_ray, "saving.scored", faults, config={"report_steps": True})
