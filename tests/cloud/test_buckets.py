@@ -17,8 +17,9 @@ from raywatch import files
 from raywatch.control.checkpoints import ReportedCheckpoints
 from raywatch.record.reader import RunNotFound, find_run
 from raywatch.record.store import Store
+from raywatch.ui.check.storage import Scratch
 from testbed import wait_until
-from testbed.azure_container import why_no_azurite
+from testbed.azure_container import AzureContainer, why_no_azurite
 from testbed.bucket import why_no_bucket
 from tests.record.conftest import registry_home  # noqa: F401
 from tests.record.simulated import SimulatedRun
@@ -157,3 +158,14 @@ def test_a_journal_at_google_warns_of_an_outage_and_catches_up(google_bucket, sh
 def test_a_user_s_own_retry_limit_is_kept(google_bucket):
     filesystem, _ = pafs.FileSystem.from_uri(f"{google_bucket.uri('run')}&retry_limit_seconds=300")
     assert files.with_short_retries(filesystem) is filesystem
+
+
+def test_raywatch_check_leaves_no_file_in_the_bucket(cloud, folder):
+    scratch = Scratch(cloud.uri(folder))
+    if isinstance(cloud, AzureContainer):  # Azurite cannot delete a folder for the holder of a URI's signature.
+        scratch.filesystem = cloud.filesystem()
+    scratch.prepare()
+    files.write(scratch.filesystem, f"{scratch.root}/{scratch.calm_run}/raywatch/status.json", b"{}")
+    assert len(files.sizes(scratch.filesystem, scratch.root)) == 3
+    scratch.remove()
+    assert not files.sizes(scratch.filesystem, scratch.root)

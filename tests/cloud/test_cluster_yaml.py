@@ -4,7 +4,6 @@ import copy
 import json
 import re
 import subprocess
-from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 
@@ -96,7 +95,8 @@ def test_the_user_edits_only_the_project_and_the_bucket():
 
 def test_nodes_get_the_versions_that_are_tested_and_every_file_the_build_needs():
     pins = dict(re.findall(r"([\w-]+)==([\d.]+)", " ".join(CONFIG["setup_commands"])))
-    assert pins == {name: version(name).partition("+")[0] for name in ("ray", "torch", "scikit-learn")}
+    tested = dict(re.findall(r"^([\w-]+)==(.+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+    assert pins == {name: tested[name] for name in ("ray", "torch", "scikit-learn")}
     mounted = {Path(source).name for source in CONFIG["file_mounts"].values()}
     named = {path.name for path in ROOT.iterdir() if f'"{path.name}"' in (ROOT / "pyproject.toml").read_text()}
     assert all((ROOT / name).exists() for name in mounted)

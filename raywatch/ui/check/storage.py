@@ -60,7 +60,8 @@ class Scratch:
 
     def remove(self) -> None:
         """Deletes the check's own folders, and the empty ones that it made above them."""
-        for name in (self.name, self.calm_run, self.drilled_run):
+        # In this order: on Azure, pyarrow does not find a folder `a` while there is an `a-b` beside it.
+        for name in (self.calm_run, self.drilled_run, self.name):
             files.patiently(partial(self._remove_folder, posixpath.join(self.root, name)))
         for parent in self._new_parents:
             with contextlib.suppress(OSError):
@@ -70,4 +71,5 @@ class Scratch:
 
     def _remove_folder(self, path: str) -> None:
         if self.filesystem.get_file_info(path).type != FileType.NotFound:
-            self.filesystem.delete_dir(path)
+            with contextlib.suppress(FileNotFoundError):  # GCS deletes the files, then misses the folder's marker.
+                self.filesystem.delete_dir(path)
