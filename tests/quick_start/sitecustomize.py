@@ -51,5 +51,7 @@ def _hand_over(address):
 
 gc.set_threshold(500_000)  # Collecting garbage less often nearly halves the imports.
 
-if os.environ.get("TESTBED_FORK_SERVER") and any(part in " ".join(sys.orig_argv) for part in _FORKED):
+# multiprocessing's helpers quote their parent's command line, and must stay its descendants.
+_COMMAND = "" if "from multiprocessing." in " ".join(sys.orig_argv) else " ".join(sys.orig_argv)
+if os.environ.get("TESTBED_FORK_SERVER") and any(part in _COMMAND for part in _FORKED):
     _hand_over(os.environ["TESTBED_FORK_SERVER"])
