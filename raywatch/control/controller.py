@@ -31,9 +31,9 @@ from raywatch.control.commands import Commands
 from raywatch.control.errors import exceptions_by_rank, note_error, training_error, with_message
 from raywatch.control.group import SeatedGroup
 from raywatch.control.held import HeldReports
-from raywatch.control.interim import InterimCheckpointManager
 from raywatch.control.policies import SeatScaling, VerdictPolicy
 from raywatch.control.results import TrackedResults
+from raywatch.control.retention import RetainingManager
 from raywatch.control.run import WatchedRun
 from raywatch.control.shipping import ShippedError
 from raywatch.control.worker import Cue, Pause
@@ -81,7 +81,7 @@ class WatchedController(Commands, TrainController):
         )
         with self._checkpoints.mended_index():
             super().__init__(**arguments)
-        InterimCheckpointManager.adopt(self._checkpoint_manager)
+        RetainingManager.adopt(self._checkpoint_manager)
         has_reported = self._checkpoint_manager.latest_checkpoint_result is not None
         self._results = TrackedResults(storage, run.keeper.kept, run.news, has_reported)
         self._report_handler._report_callbacks.insert(0, self._results)

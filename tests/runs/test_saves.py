@@ -79,6 +79,12 @@ def test_checkpoints_with_a_nan_loss_or_that_fail_to_load_are_passed_over_and_ke
     assert len(list(first.path.glob("epoch-*/state.pt"))) == 4
 
 
+def test_checkpoints_with_a_nan_loss_do_not_push_out_the_last_sound_one(local_ray):
+    run = Run(local_ray, "saving.by_hand", config={"nan_from": 2}, workers=1, checkpoints={"num_to_keep": 1})
+    run.value()
+    assert sorted(path.name for path in run.path.glob("epoch-*")) == ["epoch-1", "epoch-3"]
+
+
 def test_a_run_that_can_use_none_of_its_reported_checkpoints_stops_and_says_why(local_ray):
     first = Run(local_ray, "saving.by_hand", config={"epochs": 1}, workers=1)
     first.value()

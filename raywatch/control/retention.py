@@ -1,4 +1,4 @@
-"""Keeps only the newest of the checkpoints that the framework helpers save by the clock or on a notice."""
+"""Which reported checkpoints are kept, where that differs from Ray's rules."""
 
 import copy
 from typing import Any
@@ -21,11 +21,17 @@ def _is_interim(checkpoint: Checkpoint) -> bool:
     return checkpoint.path.endswith(_SUFFIX)
 
 
-class InterimCheckpointManager(CheckpointManager):
-    """Ray's manager, in which an interim checkpoint ranks last and does not count towards `num_to_keep`."""
+class RetainingManager(CheckpointManager):
+    """Ray's manager, which spares the last checkpoint with a sound loss.
+
+    Of the interim ones, which the framework helpers save by the clock or on a notice, it keeps only the newest. That
+    one ranks last and does not count towards `num_to_keep`.
+    """
 
     _checkpoint_results: list[Any]
+    _ranked: tuple[Any, ...] = ()
     _aside: tuple[Any, ...] = ()
+    """Hidden from Ray while it applies `num_to_keep`."""
     _last_sound: Checkpoint | None = None
     """The newest checkpoint, unless that one's loss is NaN: a run may have to go back to before that."""
 
@@ -51,11 +57,16 @@ class InterimCheckpointManager(CheckpointManager):
         return super()._get_checkpoint_score(checkpoint)
 
     def _save_state_and_delete_old_checkpoints(self) -> None:
+        latest = self.latest_checkpoint_result
         interim = [each for each in self._checkpoint_results if _is_interim(each.checkpoint)]
-        self._checkpoint_results = [each for each in self._checkpoint_results if each not in interim]
+        others = [each for each in self._checkpoint_results if each not in interim]
+        self._ranked = (*interim, *others)
         self._aside = tuple(
-            each for each in interim if each is self.latest_checkpoint_result or each.checkpoint is self._last_sound
+            each
+            for each in self._ranked
+            if (each in interim if each is latest else each.checkpoint is self._last_sound)
         )
+        self._checkpoint_results = [each for each in others if each not in self._aside]
         replaced = [each.checkpoint for each in interim if each not in self._aside]
         super()._save_state_and_delete_old_checkpoints()
         for checkpoint in replaced:
@@ -64,5 +75,7 @@ class InterimCheckpointManager(CheckpointManager):
 
     def _write_state_to_storage(self) -> None:
         """Ray calls this when it has applied `num_to_keep`, and before it deletes anything."""
-        self._checkpoint_results[:0], self._aside = self._aside, ()
+        if self._aside:
+            kept, self._aside = {*self._checkpoint_results, *self._aside}, ()
+            self._checkpoint_results = [each for each in self._ranked if each in kept]
         super()._write_state_to_storage()
