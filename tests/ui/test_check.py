@@ -90,6 +90,14 @@ def test_each_fault_of_a_node_is_named_with_what_to_do(cluster):
     assert check.rows("weights", "skip") and not (cluster.head.root / "tmp/ray/only-on-the-head").exists()
 
 
+def test_a_node_that_cannot_join_the_all_reduce_fails_it_with_the_cause(cluster):
+    cluster.add_node(env={"GLOO_SOCKET_IFNAME": "missing0"})
+    check = Check(cluster, "--json").finish(1)
+    (failure,) = check.rows(result="fail")
+    assert failure["check"] == "all_reduce" and "missing0" in failure["detail"]
+    assert failure["advice"] and check.rows("crash", "skip")
+
+
 @pytest.mark.parametrize(("number", "when"), [(signal.SIGINT, "*-drills/**/manifest.json"), (signal.SIGTERM, "*-calm")])
 def test_an_interrupted_check_leaves_nothing(local_ray, number, when):
     check = Check(local_ray)
