@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from testbed import LocalRay, wait_until
+from testbed.google_bucket import GoogleBucket
 from testbed.metadata import NodeMetadata
 from testbed.nvml import StandInNvml, why_no_stand_in
 from tests.runs.harness import assert_nothing_left
@@ -43,7 +44,9 @@ class Check:
 
 
 def test_a_healthy_cluster_passes_on_every_node_and_through_every_drill(cluster):
-    check = Check(cluster, "--json").finish(0)
+    with GoogleBucket() as bucket:
+        check = Check(cluster, "--json", storage=bucket.uri("team/runs", bucket.serve_on(cluster.head))).finish(0)
+    assert not bucket.objects
     assert json.loads(check.output)["passed"] and {row["check"] for row in check.rows(result="skip")} == ON_A_GPU
     for name in ("versions", "storage", "memory", "notices"):
         nodes = {row["node"] for row in check.rows(name, "pass")}

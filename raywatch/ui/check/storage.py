@@ -27,7 +27,8 @@ class Scratch:
         self.filesystem: FileSystem
         if "://" in storage:
             self.location = storage
-            self.filesystem, self.root = FileSystem.from_uri(storage)
+            filesystem, self.root = FileSystem.from_uri(storage)
+            self.filesystem = files.with_short_retries(filesystem)
         else:
             self.filesystem = LocalFileSystem()
             self.location = self.root = os.path.abspath(os.path.expanduser(storage))
