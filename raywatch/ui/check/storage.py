@@ -71,6 +71,9 @@ class Scratch:
                 self.filesystem.delete_dir(parent)
 
     def _remove_folder(self, path: str) -> None:
-        if self.filesystem.get_file_info(path).type != FileType.NotFound:
-            with contextlib.suppress(FileNotFoundError):  # GCS deletes the files, then misses the folder's marker.
+        # On GCS, pyarrow deletes all that is inside, and then may miss the folder's own marker.
+        with contextlib.suppress(FileNotFoundError):
+            if self.filesystem.get_file_info(path).type != FileType.NotFound:
                 self.filesystem.delete_dir(path)
+        if files.sizes(self.filesystem, path):
+            raise OSError(f"{path} still has files")
