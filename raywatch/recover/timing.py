@@ -81,7 +81,8 @@ async def reply(reference: Any) -> Any:
     """The result of a Ray call. Cancelling the wait leaves the call alone."""
     future = asyncio.wrap_future(reference.future())
     future.add_done_callback(_collect)
-    return await asyncio.shield(future)
+    await asyncio.wait([future])  # In Python 3.14, `shield` reports an error that comes after the cancellation.
+    return future.result()
 
 
 async def reply_within(reference: Any, timeout_s: float) -> Any:

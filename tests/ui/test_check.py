@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from raywatch import files
+from raywatch.ui.check.storage import Scratch
 from testbed import LocalRay, wait_until
+from testbed.bucket import Bucket, why_no_bucket
 from testbed.google_bucket import GoogleBucket
 from testbed.metadata import NodeMetadata
 from testbed.nvml import StandInNvml, why_no_stand_in
@@ -119,6 +122,17 @@ def test_storage_that_cannot_be_written_fails_before_any_machine_is_asked_for(lo
     check = Check(local_ray, "--json", storage=storage).finish(1)
     assert [row["check"] for row in check.rows(result="fail")] == ["storage"] and check.rows("machines", "skip")
     assert "hunter2" not in check.output
+
+
+@pytest.mark.skipif(bool(why_no_bucket()), reason=str(why_no_bucket()))
+def test_the_probe_of_an_s3_bucket_deletes_its_own_files_and_no_others():
+    with Bucket() as bucket:
+        files.write(bucket.filesystem(), f"{bucket.name}/runs/mine/model.pt", b"weights")
+        scratch = Scratch(bucket.uri("runs"))
+        scratch.prepare()
+        assert scratch.probe().result == "pass"
+        scratch.remove()
+        assert files.sizes(bucket.filesystem(), f"{bucket.name}/runs") == {"mine/model.pt": 7}
 
 
 def test_without_a_cluster_it_says_where_to_run_it(tmp_path):
