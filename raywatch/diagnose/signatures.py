@@ -152,6 +152,7 @@ _NAMED = (
         r"OutOfDiskError|low on resource: ephemeral-storage",
         r"ephemeral local storage usage exceeds|Not enough disk space",
         r"PytorchStream(?:Reader|Writer) failed|unexpected pos \d+ vs \d+|unexpected EOF, expected \d+ more bytes",
+        r"basic_ios::clear: iostream error|with a checkpoint that is not in the zipfile format",
         r"pickle data was truncated|EOFError: Ran out of input",
         r"invalid load key|BadZipFile|Invalid magic number; corrupt",
         r"Error while deserializing header|Parquet magic bytes not found|ended before the end-of-stream marker",
