@@ -7,6 +7,9 @@ from tests.state.harness import folder
 
 
 def pytest_collection_modifyitems(items):
+    # pyarrow takes up to 7 s to delete a blob on Azurite, so there one kind of damage stands for the others.
+    slow = "test_a_damaged_checkpoint_is_passed_over[azure_container-"
+    items[:] = [item for item in items if not item.name.startswith(slow) or item.name == f"{slow}flipped bit]"]
     for item in items:
         if item.module.__name__.startswith("tests.state."):
             # A scheduler says this when a scaler has skipped the first step.
