@@ -56,7 +56,8 @@ class Sentinel:
         self._problems: dict[str, str] = {}
         self._news = asyncio.Event()
         self._asked_at = time.monotonic()
-        self._background: asyncio.Future | None = None
+        # Now, since the controller may end before it has asked for a heartbeat. Ray runs this in the actor's loop.
+        self._background = asyncio.gather(self._check_notices(), self._outlive_controller())
 
     async def watch(self, watched: Watched) -> None:
         if watched.pid in self._wards:
@@ -70,7 +71,6 @@ class Sentinel:
     async def beat(self, stalled: bool, wait_s: float) -> Heartbeat:
         """Answers after `wait_s`, or as soon as a worker dies."""
         self._asked_at = time.monotonic()
-        self._background = self._background or asyncio.gather(self._check_notices(), self._outlive_controller())
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._news.wait(), wait_s)
         self._news.clear()
