@@ -46,6 +46,9 @@ class Data:
     def begin_loop(self) -> None:
         self._twin, self._left = TwinLoader(), None
 
+    def resume_before(self, epoch: int) -> None:
+        self._epochs.resume_before(epoch, self._seeds.values)
+
     def end_epoch(self) -> None:
         self._seeds.end_epoch()
         self._epochs.end_epoch(self._seeds.values)

@@ -1,5 +1,6 @@
 """Calls `set_epoch` on the parts of a loader, unless the user has."""
 
+import gc
 from numbers import Integral
 from typing import Any
 
@@ -23,6 +24,18 @@ class EpochSetter:
 
     def __init__(self) -> None:
         self._left: dict[str, tuple[Any, int | None]] = {}
+        self._marked_ahead: dict[int, tuple[Any, int | None]] = {}
+
+    def resume_before(self, epoch: int, values: dict[str, int]) -> None:
+        """One pass cannot show whether the user makes the same call in each epoch, so the next call must be seen.
+
+        It comes before the loop names its loader, so everything that has a `set_epoch` is marked.
+        """
+        if epoch == 1 and values.get(_key("set_epoch", "for")) == 0:
+            objects = gc.get_objects()
+            kinds = {id(kind): kind for kind in map(type, objects)}
+            fitting = {key for key, kind in kinds.items() if any("set_epoch" in vars(base) for base in kind.__mro__)}
+            self._marked_ahead = {id(each): (each, _mark(each)) for each in objects if id(type(each)) in fitting}
 
     def begin_pass(self, parts: dict[str, Any], epoch: int, values: dict[str, int]) -> None:
         again = values.get(_key("set_epoch", "for")) == epoch  # the run resumes within this pass
@@ -43,7 +56,7 @@ class EpochSetter:
             values.pop(_key(name, "next"), None)
         if parts:
             values[_key("set_epoch", "for")] = epoch
-        self._left = {name: (part, _mark(part)) for name, part in parts.items()}
+        self._left, self._marked_ahead = {name: (part, _mark(part)) for name, part in parts.items()}, {}
 
     def end_epoch(self, values: dict[str, int]) -> None:
         for name, (part, left) in self._left.items():
@@ -53,6 +66,9 @@ class EpochSetter:
         known, left = self._left.get(name, (None, None))
         if known is part:
             return _set_since(part, left)
+        if marked := self._marked_ahead.get(id(part)):
+            since = _set_since(*marked)
+            return values.get(_key(name, "next")) if since is None else since
         if (found := _epoch_of(part)) is None:
             return None
         met_before = _key(name, "first") in values
@@ -84,7 +100,7 @@ def _epoch_of(part: Any) -> int | None:
 def _mark(part: Any) -> int | None:
     attributes = getattr(part, "__dict__", {})
     for attribute in _ATTRIBUTES:
-        if type(attributes.get(attribute)) in (int, _Mark):
+        if type(attributes.get(attribute)) is int:
             attributes[attribute] = _Mark(attributes[attribute])
     return _epoch_of(part)
 

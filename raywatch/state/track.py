@@ -129,6 +129,7 @@ class TrackedState:
         first = self._at.epoch
         if not self._at.inside:
             self._run.restore_again()
+            self._data.resume_before(first)
         try:
             for epoch in range(first, count):
                 if epoch > first:

@@ -348,8 +348,10 @@ class Wrapping:
 def own_set_epoch(me, how):
     job, sampler = Job(me), DistributedSampler(range(8), 2, me.rank)
     loader = DataLoader(range(8), **{"batch_sampler": Wrapping(sampler)} if how == "wrapped" else {"sampler": sampler})
+    if how == "once":
+        sampler.set_epoch(7)
     for epoch in job.state.epochs(3):
-        if how != "below":
+        if how not in ("below", "once"):
             sampler.set_epoch({"zero": 0, "constant": 7}.get(how, 100 + 3 * epoch))
         me.point("above", epoch)
         for batch in job.state.batches(loader):
@@ -365,9 +367,11 @@ def own_set_epoch(me, how):
 @pytest.mark.parametrize("how", ["offset", "zero", "constant", "below", "wrapped"])
 def test_the_users_own_set_epoch_decides_the_order(tmp_path, how):
     assert own_set_epoch(Alone(), how) == own_set_epoch(Alone(tracked=False), how)
-    # A sampler is made with epoch 0, so a resume between epochs 0 and 1 cannot see that call. The docs say so.
-    faults = [fault for fault in FAULTS if how != "zero" or (fault.kind, fault.epoch) != ("kill_all", 1)]
-    check_faults(tmp_path, partial(own_set_epoch, how=how), faults)
+    check_faults(tmp_path, partial(own_set_epoch, how=how), FAULTS)
+
+
+def test_a_single_set_epoch_above_the_loop_goes_through_a_fault(tmp_path):
+    check_faults(tmp_path, partial(own_set_epoch, how="once"), FAULTS)
 
 
 @pytest.mark.parametrize("seeded", [False, True])
