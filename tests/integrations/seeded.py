@@ -25,7 +25,9 @@ def train(config):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     state = raywatch.track(model=model, optimizer=optimizer)
     torch.manual_seed(1 + rank)
-    workers = {"num_workers": 1, "worker_init_fn": lambda _: torch.manual_seed(rank), "multiprocessing_context": "fork"}
+    # Python 3.14's default cannot pickle this script's classes, and `prepare_data_loader` drops a loader's own context.
+    torch.multiprocessing.set_start_method("fork", force=True)
+    workers = {"num_workers": 1, "worker_init_fn": lambda _: torch.manual_seed(rank)}
     loader = prepare_data_loader(DataLoader(Noisy(), 2, shuffle=True, **workers))
     for epoch in state.epochs(3):
         loader.sampler.set_epoch(100 + epoch)
