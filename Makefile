@@ -6,7 +6,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/node_modules/.bin
-PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+# One process for each of the two kinds of shared cluster, whose tests mostly wait, and one for the rest.
+PYTEST := pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 # Every worker process imports the package, and should not have to compile it first.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -78,7 +78,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.namespaces)
         if "session_cluster" in fixtures or "local_ray" in fixtures:
             item.add_marker(pytest.mark.ray)
-        # Each of the two test processes then keeps only the kind of cluster that it needs.
+        # Each test process then keeps only the kind of cluster that it needs.
         shared = next((name for name in ("session_cluster", "local_ray") if name in fixtures), None)
         item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
         turns[item] = not shared, not item.get_closest_marker("ray")
