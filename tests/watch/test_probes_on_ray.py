@@ -26,7 +26,7 @@ class Worker:
             def __getitem__(self, index):
                 print("loading"); time.sleep(1000)
         def train():
-            list(DataLoader(Data(), num_workers=1))
+            list(DataLoader(Data(), num_workers=1, multiprocessing_context="fork"))
 
         stacks.allow(folder)
         nccl.prepare(folder)
