@@ -17,6 +17,14 @@ from pyarrow.fs import AzureFileSystem
 from testbed.waiting import wait_until
 
 ACCOUNT = "raywatch"
+# With keep-alive, some of pyarrow's requests wait for seconds, until Azurite drops the idle connection.
+_NO_KEEP_ALIVE = """
+const server = require("http").Server.prototype, listen = server.listen;
+server.listen = function (...given) {
+  this.prependListener("request", (_, response) => { response.shouldKeepAlive = false; });
+  return listen.apply(this, given);
+};
+"""
 
 
 def why_no_azurite() -> str | None:
@@ -33,11 +41,16 @@ class AzureContainer:
         self._key = base64.b64encode(self._secret).decode()
         with contextlib.ExitStack() as stack:
             log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="azurite-")), "log")
+            (preload := log.with_name("preload.js")).write_text(_NO_KEEP_ALIVE)
             options = ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
             server = subprocess.Popen(
                 ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", "0", *options],
                 cwd=log.parent,
-                env={**os.environ, "AZURITE_ACCOUNTS": f"{ACCOUNT}:{self._key}"},
+                env={
+                    **os.environ,
+                    "AZURITE_ACCOUNTS": f"{ACCOUNT}:{self._key}",
+                    "NODE_OPTIONS": f"--require {preload}",
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context(log.open("wb")),
                 stderr=subprocess.STDOUT,
