@@ -16,7 +16,7 @@ from benchmarks import steps
 from benchmarks.contenders import CONTENDERS, for_each
 from benchmarks.results import Results, parser
 from benchmarks.runs import Run, RunEnded, fill
-from raywatch.watch import procfs
+from raywatch.node import procfs
 from testbed import Cluster
 
 _AGENTS_START_S = 3

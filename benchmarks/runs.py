@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from benchmarks.steps import WORKERS, Event, Log, all_past, reached
-from raywatch.record.reader import RunNotFound, find_run
+from raywatch.journal.reader import RunNotFound, find_run
 from testbed import Cluster, Node
 
 T = TypeVar("T")

@@ -16,14 +16,14 @@ from pyarrow.fs import LocalFileSystem
 from benchmarks.results import Results, parser
 from benchmarks.simulated import SimulatedCluster
 from raywatch import WatchConfig
+from raywatch.checkpoint.storage import Storage
 from raywatch.diagnose.retries import Allowance
-from raywatch.record.reader import find_run
-from raywatch.record.store import encode
-from raywatch.recover.news import News
-from raywatch.recover.seats import Demand
-from raywatch.recover.supervisor import Plan, Supervisor
-from raywatch.state.keeper import Keeper
-from raywatch.state.link import Storage
+from raywatch.journal.objects import encode
+from raywatch.journal.reader import find_run
+from raywatch.supervisor.announcer import Announcer
+from raywatch.supervisor.seats import Demand
+from raywatch.supervisor.snapshots.keeper import Keeper
+from raywatch.supervisor.supervisor import Plan, Supervisor
 
 FAULTS_A_DAY = 48
 
@@ -43,19 +43,19 @@ async def simulated_run(folder, ranks, pace=1.0):
     name, filesystem = f"ranks-{ranks}-{pace}", LocalFileSystem()
     path = f"{folder}/{name}"
     with SimulatedCluster(ranks, pace).in_place_of_ray() as cluster:
-        news = News(filesystem, path, name)
-        news.journal.emit("run_started", min_workers=ranks, max_workers=ranks)
+        announcer = Announcer(filesystem, path, name)
+        announcer.journal.emit("run_started", min_workers=ranks, max_workers=ranks)
         plan = Plan(name, name, WatchConfig(), Demand({"GPU": 1}, "PACK", ranks, ((),) * ranks, 0), Allowance(), 60, 0)
         supervisor = TimedSupervisor(
-            plan, cluster, news, Keeper(Storage(filesystem, path, 3, 300), None, news.emit), print
+            plan, cluster, announcer, Keeper(Storage(filesystem, path, 3, 300), None, announcer.emit), print
         )
         supervisor.ticks_s = []
         try:
-            yield supervisor, cluster, news
+            yield supervisor, cluster, announcer
         finally:
             await supervisor.leave_seats(rescue=False)
             await supervisor.close("finished", "")
-            news.journal.close()
+            announcer.journal.close()
 
 
 async def start(supervisor, cluster):
@@ -77,14 +77,14 @@ async def crash(supervisor, cluster, attempt):
 
 
 async def measure_ticks(folder, ranks, seconds=10):
-    async with simulated_run(folder, ranks) as (supervisor, cluster, news):
+    async with simulated_run(folder, ranks) as (supervisor, cluster, announcer):
         attempt = await start(supervisor, cluster)
         await asyncio.sleep(3)  # Understudies are started once, after the first step.
         supervisor.ticks_s, cpu_s = [], time.process_time() - cluster.own_cpu_s
         await asyncio.sleep(seconds)
         ticks_s, cpu_s = list(supervisor.ticks_s), time.process_time() - cluster.own_cpu_s - cpu_s
         began = time.thread_time()
-        encode(find_run(news.journal.status()["name"]).snapshot())
+        encode(find_run(announcer.journal.status()["name"]).snapshot())
         panel_s, began = time.thread_time() - began, time.monotonic()
         await crash(supervisor, cluster, attempt)
         await start(supervisor, cluster)
@@ -103,13 +103,13 @@ async def measure_week(folder, ranks=64, days=7):
     real_time, skipped_s, megabytes = time.time, 0.0, []
     tracemalloc.start()
     with mock.patch("time.time", lambda: real_time() + skipped_s):
-        async with simulated_run(folder, ranks, pace=0.02) as (supervisor, cluster, news):
+        async with simulated_run(folder, ranks, pace=0.02) as (supervisor, cluster, announcer):
             for _ in range(days):
                 for _ in range(FAULTS_A_DAY):
                     attempt = await start(supervisor, cluster)
                     skipped_s += 86400 / FAULTS_A_DAY
                     await crash(supervisor, cluster, attempt)
-                    news.collect(0)
+                    announcer.collect(0)
                 supervisor.ticks_s.clear()
                 await asyncio.sleep(2.5)  # The journal writes what it holds.
                 gc.collect()

@@ -11,9 +11,9 @@ from unittest import mock
 
 from raywatch.diagnose.evidence import Activity, Exit, GpuReading, Output
 from raywatch.diagnose.phases import Phase
-from raywatch.recover.process import Hello
-from raywatch.watch.heartbeat import Heartbeat, Vitals, Watched
-from raywatch.watch.progress import Position
+from raywatch.messages.heartbeat import Heartbeat, Vitals, Watched
+from raywatch.node.progress import Position
+from raywatch.supervisor.process import Hello
 
 PER_NODE, STEP_S = 8, 0.1
 
@@ -86,8 +86,8 @@ class SimulatedCluster:
             "ray.util.placement_group_table": table,
             "ray.util.remove_placement_group": lambda group: None,
             "raywatch._ray.draining_nodes": dict,
-            "raywatch.recover.nodes.Knock": AnsweredKnock,
-            "raywatch.recover.nodes._SentinelActor": SimpleNamespace(
+            "raywatch.supervisor.nodes.Knock": AnsweredKnock,
+            "raywatch.supervisor.nodes._SentinelActor": SimpleNamespace(
                 options=lambda **_: SimpleNamespace(remote=lambda *_: self._sentinel())
             ),
         }

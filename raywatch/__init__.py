@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raywatch.config import WatchConfig
     from raywatch.diagnose.causes import Cause
-    from raywatch.record.incident import Incident
-    from raywatch.state.track import TrackedState, track
+    from raywatch.journal.incident import Incident
+    from raywatch.node.progress import phase
     from raywatch.trainer import FaultTolerantTrainer
-    from raywatch.watch.progress import phase
+    from raywatch.worker.track import TrackedState, track
 
 __all__ = ["Cause", "FaultTolerantTrainer", "Incident", "TrackedState", "WatchConfig", "phase", "track"]
 
@@ -17,11 +17,11 @@ __all__ = ["Cause", "FaultTolerantTrainer", "Incident", "TrackedState", "WatchCo
 _HOMES = {
     "Cause": "raywatch.diagnose.causes",
     "FaultTolerantTrainer": "raywatch.trainer",
-    "Incident": "raywatch.record.incident",
-    "TrackedState": "raywatch.state.track",
+    "Incident": "raywatch.journal.incident",
+    "TrackedState": "raywatch.worker.track",
     "WatchConfig": "raywatch.config",
-    "phase": "raywatch.watch.progress",
-    "track": "raywatch.state.track",
+    "phase": "raywatch.node.progress",
+    "track": "raywatch.worker.track",
 }
 
 

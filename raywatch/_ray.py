@@ -1,4 +1,4 @@
-"""The few private Ray calls that are needed outside `raywatch.control`."""
+"""The few private Ray calls that are needed outside `raywatch.ray_train`."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ _PATIENCE_S = 60.0
 _GCS_RETRY_LIMIT = timedelta(seconds=15)
 
 
-def patiently(action: Callable[[], T]) -> T:
+def with_retries(action: Callable[[], T]) -> T:
     """Rides out a passing error, such as a bucket's 503."""
     return Retrying(
         retry=retry_if_exception(_may_pass),
@@ -62,7 +62,7 @@ def prepare_bucket(filesystem: FileSystem, path: str) -> None:
     try:
         # An account may be allowed to create a missing bucket, or be limited to a deeper folder. Ray will find out.
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            patiently(lambda: filesystem.create_dir(f"{bucket}/{folders.partition('/')[0]}", recursive=False))
+            with_retries(lambda: filesystem.create_dir(f"{bucket}/{folders.partition('/')[0]}", recursive=False))
     except OSError as error:
         raise OSError(f"raywatch cannot reach gs://{bucket}. Check the network and the credentials: {error}") from error
 
@@ -83,13 +83,13 @@ def read(filesystem: FileSystem, path: str) -> bytes:
         with filesystem.open_input_stream(path, compression=None) as stream:
             return stream.read()
 
-    return patiently(attempt)
+    return with_retries(attempt)
 
 
 def write(filesystem: FileSystem, path: str, content: bytes) -> None:
     """Readers see all of the content or none."""
 
-    patiently(lambda: write_once(filesystem, path, content))
+    with_retries(lambda: write_once(filesystem, path, content))
 
 
 def write_once(filesystem: FileSystem, path: str, content: bytes) -> None:
@@ -123,5 +123,5 @@ def move(filesystem: FileSystem, source: str, destination: str) -> None:
 
 def sizes(filesystem: FileSystem, folder: str) -> dict[str, int]:
     """Every file below the folder, by its relative path."""
-    found = patiently(lambda: filesystem.get_file_info(FileSelector(folder, allow_not_found=True, recursive=True)))
+    found = with_retries(lambda: filesystem.get_file_info(FileSelector(folder, allow_not_found=True, recursive=True)))
     return {posixpath.relpath(info.path, folder): info.size for info in found if info.type == FileType.File}

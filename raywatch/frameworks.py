@@ -13,8 +13,8 @@ import ray.train
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from raywatch.config import WatchConfig
-from raywatch.control.retention import interim_folder_name
-from raywatch.control.tune import INTERIM
+from raywatch.ray_train.retention import interim_folder_name
+from raywatch.ray_train.tune import INTERIM
 
 SAVE_EVERY_S = WatchConfig.checkpoint_every_s
 

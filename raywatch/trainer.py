@@ -19,9 +19,9 @@ from ray.train.torch import TorchTrainer  # noqa: E402
 
 from raywatch import files  # noqa: E402
 from raywatch.config import WatchConfig  # noqa: E402
-from raywatch.control import tune  # noqa: E402
-from raywatch.control.driver import relay_news, start_controller  # noqa: E402
-from raywatch.control.shipping import ShippedFunction  # noqa: E402
+from raywatch.ray_train import tune  # noqa: E402
+from raywatch.ray_train.driver import relay_news, start_controller  # noqa: E402
+from raywatch.ray_train.shipping import ShippedFunction  # noqa: E402
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from raywatch.watch import pidfd
+from raywatch.sentinel import pidfd
 from testbed.gcs import Gcs
 from testbed.host import Env, Host, command_line
 from testbed.namespaces import MACHINE, Namespaces

@@ -20,7 +20,9 @@ def private_imports(source):
 class PrivateRayContract(Contract):
     def check(self, graph, verbose):
         files = (
-            path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).parts[0] not in ("control", "_ray.py")
+            path
+            for path in _PACKAGE.rglob("*.py")
+            if path.relative_to(_PACKAGE).parts[0] not in ("ray_train", "_ray.py")
         )
         found = [f"{path} imports {name}" for path in files for name in private_imports(path.read_text())]
         return ContractCheck(kept=not found, metadata={"found": found})

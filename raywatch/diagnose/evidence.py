@@ -1,4 +1,4 @@
-"""What a node can report about a worker. Plain data, gathered by `raywatch.watch`."""
+"""What a node can report about a worker. Plain data, gathered by `raywatch.sentinel`."""
 
 from dataclasses import dataclass
 

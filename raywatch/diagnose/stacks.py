@@ -12,7 +12,8 @@ from raywatch.diagnose.words import format_ranks
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/|.*/lib(?:64)?/python3\.\d+t?/")
 # The demo under ui/ is left out: it is a training script like a user's.
 _RAYWATCH = re.compile(
-    r"(?:^|/)raywatch/(?:(?:control|recover|watch|state|cloud|record|diagnose)/|trainer\.py|_ray\.py)"
+    r"(?:^|/)raywatch/(?:(?:ray_train|supervisor|sentinel|store|worker|messages|node|checkpoint|cloud|journal|diagnose)/"
+    r"|(?:trainer|files|_ray)\.py)"
 )
 _GENERATED = re.compile(r"<frozen |<eval_with_key>|.*/torchinductor_")
 _PLUMBING = re.compile(r"threading\.py|contextlib\.py|(?:ray|raywatch|multiprocessing)/")

@@ -9,8 +9,8 @@ import click
 import ray
 
 from raywatch._ray import NAMESPACE
-from raywatch.record.events import ENDED
-from raywatch.record.reader import RunNotFound, find_run
+from raywatch.journal.events import ENDED
+from raywatch.journal.reader import RunNotFound, find_run
 
 ANSWER_S = 30.0
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raywatch.diagnose.words import counted, duration, format_ranks
-from raywatch.record.events import ENDED
+from raywatch.journal.events import ENDED
 from raywatch.ui.printable import printable
 
 MOST_RANKS = 16

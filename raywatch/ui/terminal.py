@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from raywatch.ui.printable import printable
-from raywatch.watch.debug_session import REACH_S, Ending
+from raywatch.worker.debugger.session import REACH_S, Ending
 
 Message = dict[str, Any]
 

@@ -14,15 +14,15 @@ import pyarrow.fs as pafs
 import pytest
 
 from raywatch import files
-from raywatch.control.checkpoints import ReportedCheckpoints
-from raywatch.record.reader import RunNotFound, find_run
-from raywatch.record.store import Store
+from raywatch.journal.objects import Store
+from raywatch.journal.reader import RunNotFound, find_run
+from raywatch.ray_train.checkpoints import ReportedCheckpoints
 from raywatch.ui.check.storage import Scratch
 from testbed import wait_until
 from testbed.azure_container import AzureContainer, why_no_azurite
 from testbed.bucket import why_no_bucket
-from tests.record.conftest import registry_home  # noqa: F401
-from tests.record.simulated import SimulatedRun
+from tests.journal.conftest import registry_home  # noqa: F401
+from tests.journal.simulated import SimulatedRun
 from tests.ui.serving import dashboard
 from tests.ui.test_status_and_logs import raywatch
 

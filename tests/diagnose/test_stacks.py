@@ -9,7 +9,7 @@ PACKAGES = f"{STDLIB}/site-packages"
 PLUMBING = (
     Frame(f"{STDLIB}/threading.py", 1030, "_bootstrap"),
     Frame(f"{PACKAGES}/ray/train/v2/_internal/execution/worker_group/thread_runner.py", 38, "_run_target"),
-    Frame("/src/raywatch/raywatch/control/worker.py", 9, "run"),
+    Frame("/src/raywatch/raywatch/ray_train/worker.py", 9, "run"),
 )
 TRAIN = Frame("/app/train.py", 40, "train")
 GET_ITEM = Frame("/app/data.py", 88, "__getitem__")
@@ -30,7 +30,7 @@ def training(*frames, pid=1):
         ("/usr/lib64/python3.10/socket.py", False),
         ("/usr/lib/python3/dist-packages/PIL/Image.py", False),
         (f"{PACKAGES}/raywatch/trainer.py", False),
-        ("/src/raywatch/raywatch/state/track.py", False),
+        ("/src/raywatch/raywatch/worker/track.py", False),
         ("<frozen importlib._bootstrap>", False),
         ("/tmp/torchinductor_me/ab/cab.py", False),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from raywatch import Cause, Incident
-from raywatch.record.reader import RunNotFound, find_run
+from raywatch.journal.reader import RunNotFound, find_run
 from testbed import wait_until
 from tests.integrations.chat import webhook
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from raywatch.record.reader import find_run
+from raywatch.journal.reader import find_run
 from testbed import wait_until
 from tests.integrations.harness import Script
 from tests.runs.faults import Fault

@@ -2,7 +2,7 @@
 
 import time
 
-from raywatch.record.reader import RunNotFound, find_run
+from raywatch.journal.reader import RunNotFound, find_run
 from testbed import wait_until
 
 

@@ -20,11 +20,11 @@ import click
 from click.testing import CliRunner
 
 import raywatch
-from raywatch.record.metrics import Metrics, samples
-from raywatch.record.reader import find_run
+from raywatch.journal.metrics import Metrics, samples
+from raywatch.journal.reader import find_run
 from raywatch.ui.cli import main
 from raywatch.ui.dashboard.server import make_app
-from tests.record.simulated import eventful_run
+from tests.journal.simulated import eventful_run
 from tests.ui.serving import dashboard
 
 HELPERS = ("raywatch.lightning.fit", "raywatch.huggingface.train")

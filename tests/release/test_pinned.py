@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import raywatch
-from raywatch.record import metrics
+from raywatch.journal import metrics
 from raywatch.ui.commands import logs
 from tests.release import surface
 

@@ -13,7 +13,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.v2._internal.execution.callback import WorkerCallback
 
 import raywatch
-from raywatch.recover.timing import spawn
+from raywatch.supervisor.timing import spawn
 from testbed.bucket import Bucket
 from tests.runs import jobs
 from tests.runs.faults import Injector

@@ -117,14 +117,15 @@ class Injector:
 
     def report_when_halted(self, *_):
         """Waits for a rescue to begin."""
-        from raywatch.state import worker
+        from raywatch.worker import attachment as worker
 
-        while worker.attachment().halt is None:
+        while worker.current_attachment().halt is None:
             time.sleep(0.01)
 
     def give_slowly(self, *_):
         """Handing over the state takes as long as it would for a large model."""
-        from raywatch.state import messages, worker
+        from raywatch.messages import snapshots as messages
+        from raywatch.worker import attachment as worker
 
         def answer(request, real=worker.answer):
             if isinstance(request, messages.Give):
@@ -168,7 +169,7 @@ class Injector:
         """To the probe alone, torch shows a GPU whose stream never empties."""
         import torch
 
-        torch.cuda.is_initialized = lambda: sys._getframe(1).f_globals["__name__"] == "raywatch.watch.cuda"
+        torch.cuda.is_initialized = lambda: sys._getframe(1).f_globals["__name__"] == "raywatch.worker.cuda_probe"
         torch.cuda.set_device = lambda _: None
         torch.cuda.device_count, torch._C._cuda_hasPrimaryContext = lambda: 1, lambda _: True
         torch.cuda.default_stream = lambda _: types.SimpleNamespace(query=lambda: False)

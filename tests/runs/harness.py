@@ -9,7 +9,7 @@ import uuid
 from dataclasses import asdict
 from typing import ClassVar
 
-from raywatch.record.reader import RunNotFound, find_run
+from raywatch.journal.reader import RunNotFound, find_run
 from testbed import wait_until
 
 PATIENCE_S = 300

@@ -4,7 +4,7 @@ from tests.runs.harness import assert_nothing_left
 
 SCRIPT = """
 import ray
-from raywatch.watch.sentinel import Sentinel
+from raywatch.sentinel.sentinel import Sentinel
 ray.init()
 controller = ray.remote(num_cpus=0)(type("Controller", (), {})).remote()
 ray.get(controller.__ray_ready__.remote())

@@ -9,7 +9,7 @@ import pytest
 import torch
 from ray.train import Result
 
-from raywatch.record.metrics import samples
+from raywatch.journal.metrics import samples
 from tests.runs.faults import Fault
 from tests.runs.harness import Run
 

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from raywatch.state.link import Storage
+from raywatch.checkpoint.storage import Storage
 from tests.state.harness import folder
 
 

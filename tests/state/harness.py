@@ -26,15 +26,17 @@ import torch.distributed as dist
 from pyarrow.fs import LocalFileSystem
 
 import raywatch
+from raywatch.checkpoint.snapshot import Written
+from raywatch.checkpoint.storage import Storage
 from raywatch.diagnose.phases import Phase
-from raywatch.state import worker
-from raywatch.state.group import Group
-from raywatch.state.keeper import Keeper
-from raywatch.state.left import read_left
-from raywatch.state.link import Link, ReadLeft, Storage
-from raywatch.state.messages import Halt, Received, Written
-from raywatch.state.rescue import Deadlines
-from raywatch.state.track import TrackedState
+from raywatch.messages.link import Link, ReadLeft
+from raywatch.messages.snapshots import Halt, Received
+from raywatch.node.left import read_left
+from raywatch.supervisor.snapshots.keeper import Keeper
+from raywatch.supervisor.snapshots.rescue import Deadlines
+from raywatch.worker import attachment as worker
+from raywatch.worker.objects.group import Group
+from raywatch.worker.track import TrackedState
 
 PATIENT = Deadlines(first_answer_s=60, other_answers_s=60, blamed_s=10, last_resort_s=10, copy_s=60)
 
@@ -461,7 +463,7 @@ class _SharedProgress(Progress):
 
 
 class _ProcessRank(_Rank):
-    attachment = staticmethod(worker.attachment)
+    attachment = staticmethod(worker.current_attachment)
     track = staticmethod(raywatch.track)
 
     def __init__(self, rank, world_size, fault, line):
@@ -484,7 +486,7 @@ class _ProcessRank(_Rank):
 
     def fire(self, kind):
         self._line.send(("fired", kind))
-        wait_until(lambda: kind == "move" and worker.attachment().halt)
+        wait_until(lambda: kind == "move" and worker.current_attachment().halt)
 
 
 def _process_main(function, rank, fault, storage, resume, connection, steps, rendezvous, node_folder):

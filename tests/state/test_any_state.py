@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from raywatch.state.store import Store
-from raywatch.state.tensors import byte_view
+from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.tensors import byte_view
 from tests.state.harness import Fault, Run, folder
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)

@@ -4,10 +4,10 @@ import time
 import pytest
 import torch
 
-from raywatch.state import cuda
-from raywatch.state.group import Group
-from raywatch.state.pickles import Dump, loads
-from raywatch.state.tensors import HostCopy
+from raywatch.checkpoint import side_stream as cuda
+from raywatch.checkpoint.tensors import HostCopy
+from raywatch.worker.objects.group import Group
+from raywatch.worker.objects.pickles import Dump, loads
 from tests.state.harness import Fault, ProcessCrew, Run
 from tests.state.loops import Loop
 from tests.state.test_exactness import check

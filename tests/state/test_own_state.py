@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
+from raywatch.checkpoint.folders import Store
 from raywatch.diagnose.causes import Cause
-from raywatch.state.link import KnownFault
-from raywatch.state.messages import Saving
-from raywatch.state.pickles import loads
-from raywatch.state.store import Store
+from raywatch.messages.link import KnownFault
+from raywatch.messages.snapshots import Saving
+from raywatch.worker.objects.pickles import loads
 from tests.state.harness import Fault, ProcessCrew, Run, ThreadCrew, folder, wait_until
 
 LARGE = 1_500_000
@@ -310,10 +310,10 @@ def test_weights_that_turn_nan_are_a_fault_and_the_run_can_go_back(tmp_path, sto
 
 
 def test_own_state_leaves_its_node_often_however_costly_the_fingerprints_are(storage, monkeypatch):
-    monkeypatch.setattr("raywatch.state.checks.TIME_SHARE", 1e-12)
-    monkeypatch.setattr("raywatch.state.checks.EVERY_S", 0)
-    monkeypatch.setattr("raywatch.state.checks._SAMPLES_PER_S", 1e12)
-    monkeypatch.setattr("raywatch.state.checks._SAMPLE_BYTES_PER_S", 1e12)
+    monkeypatch.setattr("raywatch.worker.checks.TIME_SHARE", 1e-12)
+    monkeypatch.setattr("raywatch.worker.checks.EVERY_S", 0)
+    monkeypatch.setattr("raywatch.worker.checks._SAMPLES_PER_S", 1e12)
+    monkeypatch.setattr("raywatch.worker.checks._SAMPLE_BYTES_PER_S", 1e12)
     run = Run(storage)
     run.fail(counting, 2, Fault("kill_node", 1, "top", 0, 7))
     assert (run.finish(counting, 2)[1], run.notes) == ({"tokens": 99, "steps": 9}, [])

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raywatch.state.group import Group
-from raywatch.state.marks import Mark, Marks, stride_for
-from raywatch.state.messages import Give, Halt, Received, Saving, Written
-from raywatch.state.snapshot import Position
-from raywatch.state.store import Store
-from raywatch.state.vault import Vault
+from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.snapshot import Position, Written, stride_for
+from raywatch.messages.snapshots import Give, Halt, Received, Saving
+from raywatch.worker.marks import Mark, Marks
+from raywatch.worker.objects.group import Group
+from raywatch.worker.vault import Vault
 from tests.state.harness import PATIENT, Fault, Run, ThreadCrew, wait_until
 from tests.state.loops import Loop
 from tests.state.test_exactness import without_fault

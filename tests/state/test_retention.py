@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from raywatch.state.archive import Archive
-from raywatch.state.link import KnownFault
-from raywatch.state.scores import Score
-from raywatch.state.store import Store
+from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.scores import Score
+from raywatch.messages.link import KnownFault
+from raywatch.supervisor.snapshots.archive import Archive
 from tests.state.harness import Fault, Run, folder, wait_until
 from tests.state.test_own_state import parts, update
 from tests.state.test_store import steps, train
@@ -140,7 +140,7 @@ def test_a_long_evaluation_does_not_keep_the_epoch_from_being_saved(tmp_path):
 
 
 def test_checkpoints_are_overdue_after_three_intervals_with_unsaved_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("raywatch.state.keeper._LEAST_OVERDUE_S", 0)
+    monkeypatch.setattr("raywatch.supervisor.snapshots.keeper._LEAST_OVERDUE_S", 0)
     run, write = Run(folder(tmp_path, every_s=0.01)), Store._save
 
     def full(*_):

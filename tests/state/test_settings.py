@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from raywatch.state.settings import changes, describe
+from raywatch.checkpoint.settings import changes, describe
 
 
 @dataclass

@@ -21,9 +21,9 @@ import torch
 from pyarrow.fs import AwsStandardS3RetryStrategy, FSSpecHandler, PyFileSystem
 
 from raywatch import files
-from raywatch.state import reach, reported
-from raywatch.state.pickles import loads
-from raywatch.state.store import Store
+from raywatch.checkpoint import reach, reported
+from raywatch.checkpoint.folders import Store
+from raywatch.worker.objects.pickles import loads
 from tests.state.harness import PATIENT, Fault, ProcessCrew, Run, ThreadCrew, folder, wait_until
 from tests.state.loops import Loop
 
@@ -186,7 +186,7 @@ def test_passing_503s_are_ridden_out(bucket, monkeypatch):
 
 
 def test_unreadable_storage_is_not_taken_for_empty(bucket, monkeypatch):
-    monkeypatch.setattr(files, "patiently", lambda action: action())
+    monkeypatch.setattr(files, "with_retries", lambda action: action())
     storage = replace(folder(f"{bucket.name}/locked"), filesystem=bucket.filesystem(secret_key="wrong"))
     with pytest.raises(OSError):
         Run(storage).finish(train, 1)
@@ -336,7 +336,7 @@ def test_a_node_that_cannot_write_is_told_so(storage):
 
 def test_imports_stay_light():
     code = (
-        "import sys, raywatch.state.reach, raywatch.state.reported; assert 'torch' not in sys.modules;"
-        "import raywatch.state.track, raywatch.state.keeper; assert 'ray' not in sys.modules"
+        "import sys, raywatch.checkpoint.reach, raywatch.checkpoint.reported; assert 'torch' not in sys.modules;"
+        "import raywatch.worker.track, raywatch.supervisor.snapshots.keeper; assert 'ray' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,8 +2,8 @@ import pickle
 
 import torch
 
-from raywatch.state.snapshot import Position
-from raywatch.state.tensors import HostCopy, arrays, plain, to_tensors
+from raywatch.checkpoint.snapshot import Position
+from raywatch.checkpoint.tensors import HostCopy, arrays, plain, to_tensors
 
 
 def copy_of(tree, reuse=None):

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 import raywatch
 from raywatch import files
 from raywatch.diagnose.phases import Phase
-from raywatch.state.messages import Save
-from raywatch.state.worker import AlreadyFinished
+from raywatch.messages.snapshots import Save
+from raywatch.worker.attachment import AlreadyFinished
 from tests.state.harness import Fault, ProcessCrew, Run, folder, wait_until
 from tests.state.loops import Loop
 
@@ -102,7 +102,7 @@ def test_a_run_whose_last_rank_never_returned_is_not_finished(storage):
 
 
 def test_the_last_epoch_is_saved_while_the_code_after_the_loop_runs(storage, monkeypatch):
-    monkeypatch.setattr("raywatch.state.vault.LAST_COPY_DELAY_S", 0)
+    monkeypatch.setattr("raywatch.worker.vault.LAST_COPY_DELAY_S", 0)
     run = Run(storage)
     run.finish(lambda me: (simple(me), wait_until(lambda: 3 in run.saved_steps())), 1)
     assert run.saved_steps()[-2:] == [3, 4]

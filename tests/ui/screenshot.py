@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.record.simulated import eventful_run
+from tests.journal.simulated import eventful_run
 from tests.ui.serving import chromium, dashboard
 
 

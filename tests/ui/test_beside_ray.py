@@ -20,8 +20,8 @@ import sys, time, ray
 
 @ray.remote(num_cpus=0)
 def control(path):
-    from raywatch.record.metrics import Metrics
-    from tests.record.simulated import eventful_run
+    from raywatch.journal.metrics import Metrics
+    from tests.journal.simulated import eventful_run
     run, metrics = eventful_run(path), Metrics("resnet")
     while True:
         metrics.publish(run.journal.status())

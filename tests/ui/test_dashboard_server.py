@@ -9,12 +9,12 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from click.testing import CliRunner
 
-from raywatch.record.reader import Run, find_run
+from raywatch.journal.reader import Run, find_run
 from raywatch.ui.cli import main
 from raywatch.ui.dashboard import server
-from tests.record.conftest import registry_home  # noqa: F401
-from tests.record.simulated import SimulatedRun
-from tests.record.test_reader import FORMAT_1
+from tests.journal.conftest import registry_home  # noqa: F401
+from tests.journal.simulated import SimulatedRun
+from tests.journal.test_reader import FORMAT_1
 from tests.ui.serving import dashboard
 
 

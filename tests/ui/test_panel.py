@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from raywatch.record.reader import find_run
-from tests.record.conftest import registry_home  # noqa: F401
-from tests.record.simulated import SimulatedRun, eventful_run
+from raywatch.journal.reader import find_run
+from tests.journal.conftest import registry_home  # noqa: F401
+from tests.journal.simulated import SimulatedRun, eventful_run
 from tests.ui.serving import chromium, dashboard
 
 sync_api = pytest.importorskip("playwright.sync_api", reason="needs the playwright package")

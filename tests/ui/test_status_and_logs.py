@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from raywatch.ui.cli import main
 from raywatch.ui.printable import printable
 from testbed import wait_until
-from tests.record.conftest import registry_home  # noqa: F401
-from tests.record.simulated import SimulatedRun, eventful_run
+from tests.journal.conftest import registry_home  # noqa: F401
+from tests.journal.simulated import SimulatedRun, eventful_run
 
 
 def raywatch(*arguments, code=0):

@@ -7,7 +7,7 @@ import threading
 import ray
 
 from raywatch.ui.terminal import debug_session
-from raywatch.watch.debugger import Debugger
+from raywatch.worker.debugger.debugger import Debugger
 from testbed import wait_until
 
 

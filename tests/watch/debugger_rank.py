@@ -14,8 +14,8 @@ from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
 from raywatch.ui.terminal import debug_session
-from raywatch.watch import debug_session as session_module
-from raywatch.watch.debugger import Debugger
+from raywatch.worker.debugger import session as session_module
+from raywatch.worker.debugger.debugger import Debugger
 
 
 def rank(folder, limit_s=300, post_mortem=False, client_silence_s=None, has_source=True):

@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from raywatch.watch import procfs
+from raywatch.node import procfs
 
 PRELUDE = "import os, signal, subprocess, sys, threading, time\ndef say(x): os.write(1, b'%r\\n' % (x,))\n"
 

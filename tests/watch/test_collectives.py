@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from raywatch.diagnose.evidence import Collective
-from raywatch.watch.collectives import recent_collectives
+from raywatch.worker.collectives import recent_collectives
 from testbed import wait_until
 from tests.watch.scripts import start_fixture  # noqa: F401
 
@@ -14,8 +14,8 @@ RANK = """
     import queue, torch, torch.distributed as dist
     from dataclasses import asdict
     from raywatch.diagnose.stacks import waits_in
-    from raywatch.watch.collectives import recent_collectives
-    from raywatch.watch.stacks import own_stacks
+    from raywatch.worker.collectives import recent_collectives
+    from raywatch.node.stacks import own_stacks
 
     rank, orders, done = int(sys.argv[1]), queue.Queue(), threading.Event()
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
@@ -138,7 +138,12 @@ def test_a_dump_that_hangs_costs_one_thread_and_one_that_fails_nothing(monkeypat
 
 def test_the_probes_import_neither_torch_nor_ray(start):
     script = start("""
-        from raywatch.watch import collectives, gpu, nccl, output, processes, stacks
+        from raywatch.worker import collectives
+        from raywatch.sentinel import gpu
+        from raywatch.node import nccl
+        from raywatch.sentinel import output
+        from raywatch.sentinel import processes
+        from raywatch.node import stacks
         say((collectives.recent_collectives(), sorted({"torch", "ray"} & set(sys.modules))))
     """)
     assert script.hear() == ((), [])

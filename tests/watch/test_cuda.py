@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raywatch.watch.cuda import queue_stands
+from raywatch.worker.cuda_probe import queue_stands
 from testbed import wait_until
 
 

@@ -415,7 +415,7 @@ def test_breakpoint_stops_again_after_continue_but_not_after_quit(rank):
     assert "p step\n0\n" in rank.pipe(b"p step\ncontinue\n")[1]
     rank.wait("pause", 2)
     output = rank.pipe(b"p step\nnext\nstep\nstep\np step\nquit\n")[1]
-    assert "p step\n1\n" in output and "p step\n2\n" in output and "raywatch/watch" not in output
+    assert "p step\n1\n" in output and "p step\n2\n" in output and "raywatch/worker" not in output
     assert rank.wait("returned") == [False]
     assert len(rank.events("pause")) == 2
 

@@ -7,14 +7,14 @@ import pynvml
 import pytest
 
 from raywatch.diagnose.evidence import GpuReading
-from raywatch.watch.gpu_health import Health
+from raywatch.sentinel.gpu_health import Health
 from testbed import wait_until
 from testbed.nvml import DRIVER, StandInNvml, why_no_stand_in
 from tests.watch.scripts import start_fixture  # noqa: F401
 
 WATCHER = """
     from dataclasses import asdict
-    from raywatch.watch.gpu import Gpus
+    from raywatch.sentinel.gpu import Gpus
     gpus = Gpus(interval_s=0.05)
     while True:
         ids = input().split()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from raywatch.watch import nccl
+from raywatch.node import nccl
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from raywatch.diagnose.evidence import Output
-from raywatch.watch.output import Follower
+from raywatch.sentinel.output import Follower
 from tests.watch.scripts import start_fixture  # noqa: F401
 
 OOM = "Cuda failure 'out of memory'"

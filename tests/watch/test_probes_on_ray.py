@@ -6,9 +6,10 @@ DRIVER = """
 import os, sys, tempfile, time
 import ray
 from raywatch.diagnose.stacks import user_frame
-from raywatch.watch import nccl, stacks
-from raywatch.watch.output import Follower
-from raywatch.watch.processes import ProcessTree
+from raywatch.node import nccl
+from raywatch.node import stacks
+from raywatch.sentinel.output import Follower
+from raywatch.sentinel.processes import ProcessTree
 
 def until(condition):
     while not (value := condition()):

@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from raywatch.diagnose.evidence import Activity, Exit
-from raywatch.watch import procfs
-from raywatch.watch.hidden_work import QueueTime
-from raywatch.watch.processes import ProcessTree
+from raywatch.node import procfs
+from raywatch.sentinel.hidden_work import QueueTime
+from raywatch.sentinel.processes import ProcessTree
 from testbed import wait_until
 from tests.watch.scripts import start_fixture, state  # noqa: F401
 
@@ -60,7 +60,7 @@ def test_a_process_that_went_before_it_was_watched(start):
 
 
 def test_a_kernel_without_pidfds(start, monkeypatch):
-    monkeypatch.setattr("raywatch.watch.pidfd._OPEN", -1)  # No such system call.
+    monkeypatch.setattr("raywatch.sentinel.pidfd._OPEN", -1)  # No such system call.
     tree = watch(start(IDLE))
     assert tree.fileno() is None
     tree.kill()

@@ -4,15 +4,15 @@ import threading
 import pytest
 
 from raywatch.diagnose.stacks import format_stacks, user_frame
-from raywatch.watch import procfs, stacks
-from raywatch.watch.processes import ProcessTree
+from raywatch.node import procfs, stacks
+from raywatch.sentinel.processes import ProcessTree
 from testbed import wait_until
 from tests.watch.scripts import start_fixture, state  # noqa: F401
 
 # The file and function are named as Ray's are, since a signal's dump has no thread names to go by.
 WORKER = """
     import ctypes, multiprocessing
-    from raywatch.watch import stacks
+    from raywatch.node import stacks
     class Data:
         def __getitem__(self, index):
             say(os.getpid()); time.sleep(1000)
@@ -101,7 +101,7 @@ def test_a_py_spy_that_hangs_is_given_up_on(worker, tmp_path, monkeypatch):
 def test_the_users_own_handler_is_kept_and_never_triggered(start, tmp_path, monkeypatch):
     script = start(
         """
-        from raywatch.watch import stacks
+        from raywatch.node import stacks
         calls = []
         signal.signal(signal.SIGUSR2, lambda *_: calls.append(1))
         stacks.allow(sys.argv[1]); say(0); input()

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 import raywatch
-from raywatch.state.cuda import SideStream
+from raywatch.checkpoint.side_stream import SideStream
+from raywatch.node import nccl
 from raywatch.ui.check.report import Finding, error_text, failed, passed
-from raywatch.watch import nccl
-from raywatch.watch.collectives import recent_collectives
+from raywatch.worker.collectives import recent_collectives
 
 STEPS, SLOW_STEP_S = 300, 0.2
 _GRID = 4096

@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import raywatch
 from raywatch.cloud import presence
 from raywatch.diagnose.words import counted
+from raywatch.sentinel.gpu import Gpus
 from raywatch.ui.check import storage
 from raywatch.ui.check.report import Finding, Report, error_text, failed, passed
-from raywatch.watch.gpu import Gpus
 
 _ANSWER_S, _NVML_S = 120.0, 45.0
 _GIB = 1 << 30
@@ -101,10 +101,10 @@ def _compare_versions(wanted: dict[str, str]) -> Finding:
 
 
 def _measure_memory(workers: int) -> Finding:
-    from raywatch.control import import_quickly
+    from raywatch.ray_train import import_quickly
 
     import_quickly("ray.train.torch")
-    from raywatch.state.archive import available_memory, room_for_state
+    from raywatch.supervisor.snapshots.archive import available_memory, room_for_state
 
     # This process has imported what a worker does. Each worker has an understudy, and the driver a controller.
     needed = psutil.Process().memory_full_info().uss * max(2 * workers, 1)

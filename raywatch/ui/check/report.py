@@ -9,7 +9,7 @@ from typing import Any, Literal
 import click
 
 from raywatch.diagnose.words import counted, duration
-from raywatch.record.events import clip
+from raywatch.journal.events import clip
 from raywatch.ui.printable import printable
 
 CHECKS = (

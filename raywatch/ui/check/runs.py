@@ -34,7 +34,10 @@ def run_both(workers: int, gpu: bool, scratch: Scratch, report: Report, say: Cal
         with _launch(scratch.calm_run, scratch, scaling, {"measure": True}, warnings) as run:
             calm = run.finish()
         report.add(*calm["findings"])
-        config = {"measure": False, "hurry": lambda: files.patiently(lambda: filesystem.get_file_info(signal).is_file)}
+        config = {
+            "measure": False,
+            "hurry": lambda: files.with_retries(lambda: filesystem.get_file_info(signal).is_file),
+        }
         with _launch(scratch.drilled_run, scratch, scaling, config, warnings) as run:
             for check in _DRILLS:
                 say(f"Training through a {check}.")

@@ -11,7 +11,7 @@ from functools import partial
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 
 from raywatch import files
-from raywatch.state.reach import check_reach, leave_marker
+from raywatch.checkpoint.reach import check_reach, leave_marker
 from raywatch.ui.check.report import Finding, failed, passed
 
 SAMPLE_BYTES = 16 << 20
@@ -63,7 +63,7 @@ class Scratch:
         """Deletes the check's own folders, and the empty ones that it made above them."""
         # In this order: on Azure, pyarrow does not find a folder `a` while there is an `a-b` beside it.
         for name in (self.calm_run, self.drilled_run, self.name):
-            files.patiently(partial(self._remove_folder, posixpath.join(self.root, name)))
+            files.with_retries(partial(self._remove_folder, posixpath.join(self.root, name)))
         for parent in self._new_parents:
             with contextlib.suppress(OSError):
                 if self.filesystem.get_file_info(FileSelector(parent)):

@@ -15,7 +15,7 @@ def command(runs: tuple[str, ...], port: int) -> None:
     """
     from aiohttp import web
 
-    from raywatch.record.reader import RunNotFound, find_run
+    from raywatch.journal.reader import RunNotFound, find_run
     from raywatch.ui.dashboard.server import PREFIX, make_app
 
     try:

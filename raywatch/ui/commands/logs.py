@@ -13,7 +13,7 @@ def command(run: str, rank: int | None, attempt: int | None, nccl: bool) -> None
 
     RUN is the name of a run that was started on this machine, or any run's directory or URI.
     """
-    from raywatch.record.reader import RunNotFound, find_run
+    from raywatch.journal.reader import RunNotFound, find_run
     from raywatch.ui.printable import printable
 
     printed = False

@@ -20,8 +20,8 @@ def command(run: str | None, as_json: bool, watch: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    from raywatch.record.events import ENDED
-    from raywatch.record.reader import RunNotFound, find_run, list_runs
+    from raywatch.journal.events import ENDED
+    from raywatch.journal.reader import RunNotFound, find_run, list_runs
     from raywatch.ui.status_text import run_details, run_list
 
     def read_all() -> list[dict[str, Any]]:

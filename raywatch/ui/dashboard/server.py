@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from raywatch.record.events import ENDED
-from raywatch.record.reader import Run, RunNotFound, list_runs
-from raywatch.record.store import encode
+from raywatch.journal.events import ENDED
+from raywatch.journal.objects import encode
+from raywatch.journal.reader import Run, RunNotFound, list_runs
 from raywatch.ui.dashboard.reads import Reads, StillReading
 
 PREFIX = "/raywatch"

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import raywatch
-from raywatch.record.reader import RunNotFound, find_run
+from raywatch.journal.reader import RunNotFound, find_run
 from raywatch.ui.demo import model
 
 _STEPS = model.EPOCHS * model.STEPS_PER_EPOCH

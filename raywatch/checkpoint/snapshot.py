@@ -1,0 +1,109 @@
+"""Tracked state at one moment, in the form in which it travels between processes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Key = tuple[int, int, bool, bool]
+"""Names a moment of the run, alike on every rank. Later moments compare greater."""
+
+
+class Position(NamedTuple):
+    """Where the loop stands. Its fields are part of the checkpoint format."""
+
+    step: int = 0
+    epoch: int = 0
+    inside: bool = False
+    """Within the loop over batches. Otherwise `epoch` has not begun."""
+    final: bool = False
+    """The training function has returned."""
+    loop: str = ""
+    """The outermost loop: "epochs", "steps" or "batches"."""
+    planned: int = 0
+    """The argument of that loop."""
+    batch: int = 0
+    samples: int = 0
+    """Samples of this epoch that all ranks together have trained on."""
+    shuffle_seed: int | None = None
+    dataset_size: int | None = None
+    """Set, like `shuffle_seed`, only where the ranks share one order of the samples."""
+    world_size: int = 1
+    repeat: int = 0
+    """How many outermost loops of the same kind came before this one. They made no update."""
+
+    @property
+    def key(self) -> Key:
+        return (self.step, self.epoch, self.inside, self.final)
+
+    def after_batch(self, step: int, samples: int) -> "Position":
+        """As `_replace` would, which is too slow for every step."""
+        _, epoch, inside, final, loop, planned, batch, before, *rest = self
+        return Position(step, epoch, inside, final, loop, planned, batch + 1, before + samples, *rest)  # type: ignore[arg-type]
+
+
+class LoaderState(NamedTuple):
+    """A loader's pickled `state_dict`, from which `batch` is the next to come. At 0, as the last epoch left it."""
+
+    epoch: int
+    batch: int
+    pickled: bytes
+
+
+class Older(NamedTuple):
+    """Says that a rank's own state is from before the snapshot that it stands in."""
+
+    step: int
+    peer: bytes
+    """Another rank's own state at that moment. What was alike in the two has gone on as it has on the others."""
+
+
+class Own(NamedTuple):
+    """What only one rank knows."""
+
+    state: bytes | None
+    """Buffers, running sums and the like. Pickled, so that only workers need the user's classes. None if lost."""
+    seeds: dict[str, int]
+    loader: LoaderState | None
+    large: Mapping[str, bytes | None] = {}
+    """The large tensors that are not known to be alike on all ranks, by their labels. None if the values are lost."""
+    older: Older | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    position: Position
+    states: dict[str, Any]
+    """By tracked name, one rank's state as plain containers and `Array`s. It becomes `<name>.pt`."""
+    optimizers: dict[str, str]
+    """The class of each tracked optimizer."""
+    common: bytes
+    """That rank's `Own.state`, which stands in for a rank whose own is lost."""
+    ranks: dict[int, Own]
+    exact: bytes | None = None
+    """What `states` cannot say of the part that all ranks share: its objects, strides and shared memory."""
+    metrics: Mapping[str, Any] | None = None
+    """What was reported of these very weights."""
+
+
+def stride_for(steps: float) -> int:
+    """The least power of two that is at least `steps`."""
+    return 1 << max(0, math.ceil(steps) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Written:
+    """A checkpoint lacks only the ranks' own state and its manifest. Repeated until `Received` comes."""
+
+    name: str
+    position: Position
+    optimizers: dict[str, str]
+    common: bytes
+    files: dict[str, dict]
+    write_s: float
+    exact: bytes | None = None
+    metrics: Mapping[str, Any] | None = None
+
+
+EARLY_STEPS = 128
+"""Up to here, every step that is a power of two is checked."""

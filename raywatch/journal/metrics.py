@@ -1,0 +1,92 @@
+"""A run's status as Prometheus metrics, through Ray's exporter."""
+
+import logging
+import time
+from typing import Any
+
+from raywatch.diagnose.causes import Cause
+from raywatch.journal.events import ENDED
+
+logger = logging.getLogger(__name__)
+
+STATES = ("starting", "waiting", "running", "recovering", "held", "paused", "finished", "failed", "stopped")
+
+# All are gauges, totals too: they come from the journal, so they carry over when a run is launched again.
+GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "state": ("1 for the state that the run is in, 0 for the others", ("state",)),
+    "state_seconds": ("How long the run has been in its state", ()),
+    "step": ("The step that the run has reached", ()),
+    "step_seconds": ("The recent time of one step", ()),
+    "goodput_ratio": ("The share of wall time since the first step that incidents did not cost", ()),
+    "incidents": ("Incidents so far, by cause", ("cause",)),
+    "downtime_seconds": ("Downtime so far, an open incident's included", ()),
+    "steps_redone": ("Steps that were trained again after a fault", ()),
+    "heartbeat_age_seconds": ("The age of the oldest heartbeat among the ranks", ()),
+    "workers": ("Ranks in the current attempt", ()),
+    "spares_ready": ("Spares that could take over now", ()),
+    "warnings": ("Warnings in the status, repeats included", ("source",)),
+    "checkpoint_age_seconds": ("Time since the last checkpoint was written", ()),
+    "checkpoint_overdue": ("1 while a tracked run has had no checkpoint for three intervals", ()),
+}
+
+
+class Metrics:
+    """Publishes `ray_raywatch_*`. The number of series does not depend on the number of ranks."""
+
+    def __init__(self, run_name: str) -> None:
+        self._run_name = run_name
+        self._gauges: dict[str, Any] = {}
+        self._warned = False
+        self._launched_at = time.time()
+
+    def publish(self, status: dict[str, Any]) -> None:
+        """Never raises."""
+        try:
+            for name, tags, value in samples(status, self._launched_at):
+                self._gauge(name).set(float(value), {"run": self._run_name, **tags})
+        except Exception as error:
+            level = logging.DEBUG if self._warned else logging.WARNING
+            logger.log(level, "raywatch: could not publish metrics (%r). Training is not affected.", error)
+            self._warned = True
+
+    def _gauge(self, name: str) -> Any:
+        from ray.util.metrics import Gauge
+
+        if name not in self._gauges:
+            description, tag_keys = GAUGES[name]
+            self._gauges[name] = Gauge(f"raywatch_{name}", description, tag_keys=("run", *tag_keys))
+        return self._gauges[name]
+
+
+def samples(status: dict[str, Any], launched_at: float = 0.0) -> list[tuple[str, dict[str, str], float]]:
+    """The (name, tags, value) of every series that has a value."""
+    totals, checkpoint = status["totals"], status["checkpoint"]
+    ranks = [] if status["state"] in ENDED else status["ranks"]
+    plain = {
+        "state_seconds": status["state_s"],
+        "step": status["step"],
+        "step_seconds": status["step_s"],
+        "goodput_ratio": status["goodput"],
+        "downtime_seconds": totals["downtime_s"],
+        "steps_redone": totals["steps_redone"],
+        "heartbeat_age_seconds": max((rank["heartbeat_age_s"] or 0.0 for rank in ranks), default=0.0),
+        "workers": len(ranks),
+        "spares_ready": status["spares_ready"],
+        "checkpoint_age_seconds": status["updated"] - checkpoint["time"] if checkpoint else None,
+        # A launch that ended with this incident has left it open.
+        "checkpoint_overdue": any(
+            (each["cause"], each["action"]) == (Cause.STORAGE, "warn") and each["needs_person"]
+            for each in status["incidents"]
+            if each["time"] >= launched_at
+        ),
+    }
+    found: list[tuple[str, dict[str, str], float]] = [
+        (name, {}, value) for name, value in plain.items() if value is not None
+    ]
+    found += [("state", {"state": state}, state == status["state"]) for state in STATES]
+    # Zeros too, or Prometheus would not see the first incident of a cause as a change.
+    found += [("incidents", {"cause": cause.value}, totals["by_cause"].get(cause.value, 0)) for cause in Cause]
+    for source, nccl in (("nccl", True), ("raywatch", False)):
+        count = sum(warning["count"] for warning in status["warnings"] if warning["nccl"] == nccl)
+        found.append(("warnings", {"source": source}, count))
+    return found

@@ -1,0 +1,1 @@
+"""What the processes of one node share. It imports no torch."""

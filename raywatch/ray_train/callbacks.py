@@ -1,0 +1,91 @@
+"""Ray Train's default callbacks, less those that would start a process on every attempt."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.callbacks.user_callback import UserCallbackHandler
+from ray.train.v2._internal.execution.callback import ReportCallback
+
+from raywatch.ray_train.held import HeldReports
+from raywatch.ray_train.reporting import ReportTag
+from raywatch.ray_train.tune import INTERIM, TuneScores
+
+_REMEMBERED_REPORTS = 100_000
+
+
+class _NoShards:
+    def get_dataset_shard(self, dataset_info: Any) -> None:
+        raise KeyError(
+            f"Dataset shard for {dataset_info.dataset_name!r} not found: the trainer was given no `datasets`."
+        )
+
+
+class _NoDatasets(DatasetsCallback):
+    """Ray starts an actor to manage the datasets even where there are none."""
+
+    def __init__(self, original: DatasetsCallback) -> None:
+        self.__dict__ = dict(vars(original))
+
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [_NoShards()] * len(workers)}
+
+
+class Reports(ReportCallback):
+    """Hears each report before the user's callbacks, and knows if a redone step has already made it."""
+
+    def __init__(self, next_tag: Callable[[], ReportTag | None], listener: Callable[[int, Any], None]) -> None:
+        self._next_tag, self._listener = next_tag, listener
+        self._seen: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self.tag: ReportTag | None = None
+        self.is_repeat = False
+        self.last_metrics: dict[str, Any] | None = None
+
+    def after_report(self, training_report: Any, metrics: list[dict[str, Any]]) -> None:
+        self.tag = tag = self._next_tag()
+        self.is_repeat, self.last_metrics = tag is not None and tag[:2] in self._seen, training_report.metrics
+        if tag is not None:
+            self._seen[tag[:2]] = None
+        if len(self._seen) > _REMEMBERED_REPORTS:
+            self._seen.popitem(last=False)
+        self._listener(max(tag.step, 0) if tag else 0, training_report)
+
+
+class _OnceOnly(UserCallbackHandler):
+    def __init__(self, original: Any, reports: Reports, held: HeldReports, tracked: Callable[[], bool]) -> None:
+        super().__init__(original._user_callbacks, original._train_run_context)
+        self._reports, self._held, self._tracked = reports, held, tracked
+
+    def after_report(self, training_report: Any, metrics: list[dict[str, Any]]) -> None:
+        checkpoint, tag = training_report.checkpoint, self._reports.tag
+        for callback in self._user_callbacks:
+            deliver = partial(self._deliver, callback, metrics)
+            if tag and self._tracked() and self._reports.is_repeat:
+                if isinstance(callback, TuneScores):
+                    self._held.renew(deliver, metrics[0], tag)
+            elif not isinstance(callback, TuneScores) or metrics[0].get(INTERIM) is True:
+                deliver(checkpoint)
+            elif self._tracked() and checkpoint is None and tag and tag.step >= 0:
+                self._held.hold(deliver, metrics[0], tag)
+            else:
+                self._held.release_all()
+                deliver(checkpoint)
+
+    def _deliver(self, callback: Any, metrics: list[dict[str, Any]], checkpoint: Any) -> None:
+        callback.after_report(run_context=self._train_run_context, metrics=metrics, checkpoint=checkpoint)
+
+
+def adapt(callbacks: list[Any], reports: Reports, held: HeldReports, tracked: Callable[[], bool]) -> list[Any]:
+    """A tracked run's callbacks hear each report once, as in a run with no fault."""
+    adapted: list[Any] = [reports]
+    for callback in callbacks:
+        if type(callback) is DatasetsCallback and not callback._datasets:
+            adapted.append(_NoDatasets(callback))
+        elif type(callback) is UserCallbackHandler:
+            adapted.append(_OnceOnly(callback, reports, held, tracked))
+        elif not isinstance(callback, PlacementGroupCleanerCallback):  # The sentinels do its job.
+            adapted.append(callback)
+    return adapted

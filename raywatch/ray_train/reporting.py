@@ -1,0 +1,124 @@
+"""The worker's side of `ray.train.report` and its kin: the same calls, made visible to the watch."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from ray.train import CheckpointUploadMode
+from ray.train.v2._internal.execution.callback import TrainContextCallback
+from ray.train.v2._internal.execution.context import get_train_context
+from ray.train.v2._internal.execution.train_fn_utils import DistributedTrainFnUtils
+
+from raywatch import files
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.phases import Phase
+from raywatch.messages.link import KnownFault
+from raywatch.node.progress import Progress
+from raywatch.ray_train.checkpoints import Resumption
+from raywatch.ray_train.loading import failed_to_load
+
+
+class ReportTag(NamedTuple):
+    """A redone step gives the same tags."""
+
+    step: int
+    """-1 before the loop."""
+    number: int
+    """Within that step."""
+    in_loop: bool
+
+
+class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
+    def __init__(self, progress: Progress, resumption: Resumption, ring: Callable[[], None]) -> None:
+        self._progress, self._resumption, self._ring = progress, resumption, ring
+        self._given: Any = None
+        self._made = self._acknowledged = 0
+        self._acknowledgement = threading.Condition()
+        self.last_in_background = 0
+        """The number of this attempt's last report that uploads in the background. No rank waits for those."""
+        self._last = ReportTag(-2, 0, False)
+        self.tags: deque[ReportTag] = deque()
+
+    def report(
+        self,
+        metrics: dict[str, Any],
+        checkpoint: Any = None,
+        checkpoint_dir_name: str | None = None,
+        checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        from raywatch.worker import attachment
+
+        progress, context = self._progress, get_train_context()
+        index = context.report_call_index
+        step = -1 if progress.tracked and progress.phase is Phase.SETUP else progress.step
+        tag = ReportTag(step, self._last.number + 1 if step == self._last.step else 0, progress.phase is Phase.STEP)
+        attachment.reported(metrics or {}, scored=False)
+        self.tags.append(tag)
+        try:
+            with progress.during(Phase.SAVING):
+                super().report(metrics, checkpoint, checkpoint_dir_name, checkpoint_upload_mode, *arguments, **keywords)
+        except BaseException:
+            self.tags.pop()
+            raise
+        if context.report_call_index == index:  # Ray drops a report whose barrier was reset.
+            self.tags.pop()
+            return
+        self._last, self._made = tag, self._made + 1
+        if checkpoint_upload_mode == CheckpointUploadMode.ASYNC:
+            self.last_in_background = self._made
+        self._ring()
+        # Until the controller has every rank's part, a rank that dies takes the report and its checkpoint with it.
+        # The supervisor's deadline for this phase ends the wait.
+        with progress.during(Phase.SAVING), self._acknowledgement:
+            self._acknowledgement.wait_for(lambda: max(self._acknowledged, self.last_in_background) >= self._made)
+        attachment.reported(metrics or {}, scored=True)
+
+    def acknowledge(self, reports: int) -> None:
+        """The controller holds this many of the attempt's reports."""
+        with self._acknowledgement:
+            self._acknowledged = reports
+            self._acknowledgement.notify_all()
+
+    @contextlib.contextmanager
+    def on_checkpoint_sync(self) -> Iterator[None]:
+        """This is the part of a report that waits for the other ranks. The rest waits for storage or the controller."""
+        with self._progress.during(Phase.REPORT):
+            yield
+
+    def get_checkpoint(self) -> Any:
+        if self._resumption.refusal and not self._made:
+            raise KnownFault(self._resumption.refusal, Cause.STORAGE)
+        self._given = checkpoint = super().get_checkpoint()
+        self._progress.resume_from(self._resumption.step if checkpoint else 0)
+        return checkpoint
+
+    def unloadable(self, error: BaseException) -> str | None:
+        """The path of the checkpoint that this attempt resumes from, if `error` came from loading it."""
+        checkpoint = self._given
+        if checkpoint is None or checkpoint.path != self._resumption.path:
+            return None
+        path, download = checkpoint.path, checkpoint._get_temp_dirname()
+        return (
+            path if failed_to_load(error, (path, download), partial(files.sizes, checkpoint.filesystem, path)) else None
+        )
+
+    def barrier(self) -> None:
+        with self._progress.during(Phase.REPORT):
+            super().barrier()
+
+    def broadcast_from_rank_zero(self, data: Any) -> Any:
+        with self._progress.during(Phase.REPORT):
+            return super().broadcast_from_rank_zero(data)
+
+    def get_preemption_info(self) -> Any:
+        with self._progress.during(Phase.REPORT):
+            return super().get_preemption_info()
+
+    def get_all_reported_checkpoints(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._progress.during(Phase.SAVING):
+            return super().get_all_reported_checkpoints(*arguments, **keywords)

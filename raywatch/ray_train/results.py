@@ -1,0 +1,81 @@
+"""Shows a tracked run's checkpoints where Ray shows reported ones: in its `Result`, and to `Result.from_path`."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from ray.train import Checkpoint, Result
+from ray.train.v2._internal.execution.callback import ReportCallback
+from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import _CheckpointManagerState
+
+from raywatch import files
+from raywatch.supervisor.announcer import Announcer
+
+Kept = list[tuple[str, dict[str, Any]]]
+
+
+class TrackedResults(ReportCallback):
+    """Once the function reports a checkpoint of its own, the list of checkpoints is Ray's alone."""
+
+    def __init__(
+        self, storage_context: Any, kept: Callable[[], Kept], announcer: Announcer, has_reported: bool
+    ) -> None:
+        self._storage, self._kept, self._announcer = storage_context, kept, announcer
+        self._filesystem = files.with_short_retries(storage_context.storage_filesystem)
+        self._lock = threading.Lock()
+        self.has_reported = has_reported
+
+    def after_report(self, training_report: Any, metrics: list[dict[str, Any]]) -> None:
+        """Must come before Ray's checkpoint manager, so that no write of ours lands on one of its."""
+        if training_report.checkpoint and not self.has_reported:
+            with self._lock:
+                self.has_reported = True
+
+    def write_index(self, newest: str) -> None:
+        """Blocks. `ReportedCheckpoints` hides these entries from the next launch, or Ray would prune them."""
+        try:
+            with self._lock:
+                if not self.has_reported and (kept := self._entries()):
+                    path = self._storage.checkpoint_manager_snapshot_path
+                    files.write(self._filesystem, path, self._index(kept, newest).encode())
+        except Exception as error:
+            self._announcer.warn("results", f"Result.from_path may not find the newest checkpoint ({error})")
+
+    def complete(self, result: Result, newest: str | None) -> Result:
+        if self.has_reported or newest is None:
+            return result
+        filesystem = self._storage.storage_filesystem
+        best = [(Checkpoint(path, filesystem), metrics) for path, metrics in self._entries()]
+        frame = pd.DataFrame([metrics for _, metrics in best]) if best else None
+        return replace(
+            result, checkpoint=Checkpoint(newest, filesystem), best_checkpoints=best, metrics_dataframe=frame
+        )
+
+    def _entries(self) -> Kept:
+        """`get_best_checkpoint` skips a None, but can take a NaN for the best."""
+        return [
+            (path, {name: None if _is_nan(value) else value for name, value in metrics.items()})
+            for path, metrics in self._kept()
+        ]
+
+    def _index(self, kept: Kept, newest: str) -> str:
+        name_of = self._storage.extract_checkpoint_dir_name_from_path
+        results = {path: {"checkpoint_dir_name": name_of(path), "metrics": metrics} for path, metrics in kept}
+        return _CheckpointManagerState(
+            checkpoint_results=list(results.values()),
+            checkpoint_report_indices=list(range(len(results))),
+            latest_checkpoint_result=results.get(newest),
+            pending_training_results=[],
+            pending_validation_specs=[],
+            current_report_index=len(results),
+            validated_checkpoint_dir_names=[],
+            timed_out_validation_checkpoint_dir_names=[],
+            failed_validation_checkpoint_dir_names=[],
+        ).json()
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)

@@ -1,0 +1,92 @@
+"""Carries the user's function to the workers, and their exceptions back, without opening either on the way."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+
+from raywatch.diagnose.causes import Cause
+from raywatch.journal.events import clip
+from raywatch.messages.link import KnownFault
+from raywatch.supervisor.attempt import Raised
+
+_TEXT_LIMIT, _LINE_LIMIT, _HEADLINE_LIMIT, _PICKLE_LIMIT = 30_000, 2_000, 300, 1_000_000
+
+
+class ShippedFunction:
+    """The controller puts it into Ray's object store afresh for each attempt.
+
+    An object that earlier workers have fetched has copies on their nodes, and Ray waits 10 s for a silent one.
+    """
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        try:
+            self._pickled = cloudpickle.dumps(function, protocol=5, buffer_callback=buffers.append)
+        except Exception as error:
+            raise TypeError(
+                f"The training function, or something that it or its config refers to, cannot be pickled: {error}. "
+                "ray.util.inspect_serializability(function) finds it."
+            ) from error
+        # As arrays, large constants are shared by a node's workers instead of being copied.
+        self._buffers = [np.frombuffer(buffer.raw(), dtype=np.uint8) for buffer in buffers]
+
+    def unpack(self) -> Callable[[], Any]:
+        return pickle.loads(self._pickled, buffers=self._buffers)
+
+
+@dataclass(frozen=True)
+class ShippedError:
+    raised: Raised
+    pickled: bytes | None
+    unloadable: str | None = None
+    """The reported checkpoint whose loading raised it."""
+
+    @classmethod
+    def of(cls, error: BaseException, unloadable: str | None = None) -> "ShippedError":
+        raised = describe(error, Cause.STORAGE if unloadable else None)
+        return cls(raised, _pickle(error) or _pickle_shortened(error), unloadable)
+
+    def unpack(self) -> BaseException:
+        try:
+            return pickle.loads(self.pickled or b"")
+        except Exception:
+            return RuntimeError(self.raised.headline)
+
+
+def describe(error: BaseException, cause: Cause | None = None) -> Raised:
+    report = traceback.TracebackException.from_exception(error)
+    outer = 0
+    while outer < len(report.stack) - 1 and _is_plumbing(report.stack[outer].filename):
+        outer += 1
+    del report.stack[:outer]
+    text = "".join(clip(part, _LINE_LIMIT * 4) for part in report.format())
+    words = "".join(clip(part, _LINE_LIMIT) for part in report.format_exception_only())
+    headline = next((line for line in words.splitlines() if not line.startswith(" ")), words)
+    if isinstance(error, KnownFault):
+        return Raised(clip(text, _TEXT_LIMIT), clip(error.message, _TEXT_LIMIT), error.cause, error.lasting)
+    return Raised(clip(text, _TEXT_LIMIT), clip(headline, _HEADLINE_LIMIT), cause)
+
+
+def _is_plumbing(file: str) -> bool:
+    return any(part in file for part in ("/ray/train/", "/raywatch/ray_train/", "/raywatch/worker/debugger/"))
+
+
+def _pickle(error: BaseException) -> bytes | None:
+    try:
+        pickled = cloudpickle.dumps(error)
+        return pickled if len(pickled) <= _PICKLE_LIMIT and pickle.loads(pickled) is not None else None
+    except Exception:
+        return None
+
+
+def _pickle_shortened(error: BaseException) -> bytes | None:
+    """The same kind of exception, with only its message."""
+    try:
+        return _pickle(type(error)(clip(str(error), _TEXT_LIMIT)))
+    except Exception:
+        return None

@@ -1,0 +1,255 @@
+"""The worker actor. It starts as an understudy, and runs the training function at most once."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from ray.train.v2._internal.execution.context import get_train_context
+from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
+from ray.train.v2._internal.execution.worker_group import RayTrainWorker, WorkerStatus
+
+from raywatch.checkpoint.reach import check_reach
+from raywatch.checkpoint.storage import Storage
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.cuda_errors import is_ambiguous
+from raywatch.diagnose.evidence import Collective
+from raywatch.diagnose.phases import Phase
+from raywatch.messages.heartbeat import Watched, node_folder
+from raywatch.messages.link import KnownFault, Link
+from raywatch.node import nccl, progress, stacks
+from raywatch.ray_train import warmup
+from raywatch.ray_train.checkpoints import Resumption
+from raywatch.ray_train.rendezvous import RENDEZVOUS_FUNCTION, await_store
+from raywatch.ray_train.reporting import ReportTag, WatchedCalls
+from raywatch.ray_train.shipping import ShippedError, ShippedFunction
+from raywatch.supervisor.inspection import Inside
+from raywatch.supervisor.process import Hello
+from raywatch.worker import cuda_probe
+from raywatch.worker.collectives import recent_collectives
+from raywatch.worker.debugger.debugger import Debugger
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same for all of a run's processes."""
+
+    run_id: str
+    cpus: float
+    storage: Storage
+    marker: str | None
+    pause_limit_s: float
+    post_mortem: bool
+    on_non_finite: str
+
+
+@dataclass(frozen=True)
+class Cue:
+    """What a promoted worker needs in order to begin."""
+
+    attempt: int
+    function: ShippedFunction
+    holders: tuple[int, ...]
+    resume: Any
+    reported: Resumption
+    stepped: bool
+    """This launch has taken a step, so it has work to lose."""
+
+
+@dataclass
+class WatchedStatus(WorkerStatus):
+    tag: ReportTag | None = None
+    last_in_background: int = 0
+    failure: ShippedError | None = None
+    ending: bool = False
+    """The function has returned, and its thread is about to end."""
+    had_finished: bool = False
+    """The run had finished before, so the function was left at its loop."""
+
+
+@dataclass(frozen=True)
+class Pause:
+    where: str
+    seconds_left: float
+
+
+class _TrackedProgress:
+    """Refuses to track on a node that could never save."""
+
+    def __init__(self, inner: progress.Progress, storage_problem: str | None) -> None:
+        self._inner, self._storage_problem = inner, storage_problem
+        self.advance, self.enter = inner.advance, inner.enter
+
+    def track(self, step: int, epoch: int) -> None:
+        if self._storage_problem:
+            raise KnownFault(self._storage_problem, Cause.STORAGE)
+        self._inner.track(step, epoch)
+
+
+class WatchedWorker(RayTrainWorker):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._progress = progress.Progress()
+        self._storage_problem: str | None = None
+        self._folder: Path | None = None
+        self._calls: WatchedCalls | None = None
+        self._failure: ShippedError | None = None
+        self._had_finished = False
+        self._tell: Callable[[Any], None] = lambda message: None
+        self._debugger = Debugger(self._on_pause, self._on_resume, settings.pause_limit_s, settings.post_mortem)
+        self._pause_ends: threading.Timer | None = None
+
+    def warm(self) -> Hello:
+        settings = self._settings
+        warmup.set_thread_count(settings.cpus)
+        try:
+            self._folder = folder = node_folder(settings.run_id)
+            self._progress = progress.publish(folder, os.getpid())
+            stacks.allow(folder)
+        except OSError as error:
+            logger.warning("raywatch: this worker's progress cannot be watched (%s); training goes on", error)
+        nccl.prepare(self._folder)
+        warmup.import_torch()
+        if settings.marker:
+            self._storage_problem = check_reach(settings.storage.filesystem, settings.storage.path, settings.marker)
+        metadata = self.get_metadata()
+        watched = Watched(os.getpid(), tuple(map(str, metadata.gpu_ids)), nccl.log_path())
+        return Hello(watched, metadata, self._storage_problem, nccl.uses_gib(os.environ))
+
+    def execute(self, fn: Callable, *fn_args: Any, **fn_kwargs: Any) -> Any:
+        try:
+            if getattr(fn, "__name__", "") != RENDEZVOUS_FUNCTION:
+                return super().execute(fn, *fn_args, **fn_kwargs)
+            nccl.choose_error_handling(str(fn_kwargs.get("backend", "nccl")))
+            with self._progress.during(Phase.RENDEZVOUS):
+                if fn_kwargs.get("world_rank"):
+                    await_store(fn_kwargs.get("init_method", ""))
+                return super().execute(fn, *fn_args, **fn_kwargs)
+        except Exception as error:
+            if is_ambiguous(str(error)):
+                self._progress.enter(Phase.FAILED)  # Ray Train passes on one error, without its rank.
+            raise
+
+    def begin(self, cue: Cue) -> None:
+        from raywatch.worker import attachment
+
+        context = get_train_context()
+        rank, controller = context.get_world_rank(), context.controller_actor
+        self._tell = lambda message: controller.tell.remote(cue.attempt, rank, message)
+        self._calls = WatchedCalls(self._progress, cue.reported, self._ring)
+        set_train_fn_utils(self._calls)
+        context.get_context_callbacks().append(self._calls)
+        tracked = _TrackedProgress(self._progress, None if cue.stepped else self._storage_problem)
+        settings = self._settings
+        link = Link(
+            rank,
+            context.get_world_size(),
+            rank in cue.holders,
+            settings.storage,
+            cue.resume,
+            tracked,
+            self._tell,
+            self._folder,
+            settings.on_non_finite,
+        )
+        attachment.attach(link)
+        warmup.count_optimizer_steps(self._progress)
+        self._debugger.install()
+        function = cue.function.unpack()
+
+        @wraps(function)
+        def watched() -> Any:
+            result = None
+            try:
+                result = self._debugger.run(function)
+                attachment.finish()
+            except attachment.AlreadyFinished:
+                self._had_finished = True
+            except BaseException as error:
+                self._fail(error)
+            with self._progress.during(Phase.SAVING):
+                context.checkpoint_upload_threadpool.shutdown()
+            self._progress.enter(Phase.DONE)
+            self._ring()
+            return result
+
+        self._progress.enter(Phase.SETUP)
+        self.run_train_fn(_AtHand(watched))
+
+    def poll_status(self) -> WatchedStatus:
+        status = super().poll_status()
+        failure = self._failure
+        if status.error is not None:
+            failure = ShippedError.of(status.error._base_exc)
+        tags = self._calls.tags if self._calls else None
+        return WatchedStatus(
+            **{**vars(status), "error": None, "running": status.running or failure is not None},
+            tag=tags.popleft() if status.training_report and tags else None,
+            last_in_background=self._calls.last_in_background if self._calls else 0,
+            failure=failure,
+            ending=self._progress.phase is Phase.DONE,
+            had_finished=self._had_finished,
+        )
+
+    def acknowledge(self, reports: int) -> None:
+        if self._calls:
+            self._calls.acknowledge(reports)
+
+    def ask(self, request: Any) -> Any:
+        from raywatch.worker import attachment
+
+        return attachment.answer(request)
+
+    def inspect(self) -> Inside:
+        return Inside(stacks.own_stacks(), recent_collectives(limit=8, timeout_s=0.9), cuda_probe.queue_stands())
+
+    def collectives(self) -> tuple[Collective, ...]:
+        return recent_collectives(limit=256)
+
+    def debug(self, request: dict[str, Any]) -> dict[str, Any]:
+        return self._debugger.exchange(request)
+
+    def _ring(self) -> None:
+        self._tell(None)
+
+    def _fail(self, error: BaseException) -> None:
+        """Never returns. The thread stays, so that its state can be rescued and Ray logs no follow-on error."""
+        unloadable = None
+        with contextlib.suppress(Exception):  # It looks at the user's own objects.
+            unloadable = self._calls.unloadable(error) if self._calls else None
+        self._failure = ShippedError.of(error, unloadable)
+        self._progress.enter(Phase.FAILED)
+        self._ring()
+        threading.Event().wait()
+
+    def _on_pause(self, where: str, seconds_left: float) -> None:
+        self._on_resume()
+        self._progress.pause(True)
+        # A `next` that never returns would otherwise hide a hang for ever.
+        self._pause_ends = threading.Timer(seconds_left + 1, self._progress.pause, [False])
+        self._pause_ends.daemon = True
+        self._pause_ends.start()
+        self._tell(Pause(where, seconds_left))
+
+    def _on_resume(self) -> None:
+        if self._pause_ends is not None:
+            self._pause_ends.cancel()
+        self._progress.pause(False)
+
+
+@dataclass(frozen=True)
+class _AtHand:
+    """Stands in for Ray Train's reference to the training function."""
+
+    function: Callable[[], Any]
+
+    def get(self) -> Callable[[], Any]:
+        return self.function

@@ -1,1 +1,0 @@
-"""Seats, start-up and restarts: acting on verdicts."""

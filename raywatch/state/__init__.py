@@ -1,1 +1,0 @@
-"""Tracked state: position, rescue and checkpoints."""

@@ -1,0 +1,1 @@
+"""The controller's process: the lifecycle, seats, nodes, incidents and snapshot rounds."""

@@ -1,0 +1,220 @@
+"""One start of all workers, until they finish or a verdict ends them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.evidence import Exit
+from raywatch.diagnose.explain import Finding, explain_exception
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import Failure, RankView
+from raywatch.diagnose.verdict import Verdict
+from raywatch.messages.link import ReadLeft
+from raywatch.supervisor.process import Process
+from raywatch.supervisor.seats import Seat
+from raywatch.supervisor.timing import Clock
+
+_SENTINEL_FIRST_S = 1.0
+"""The sentinel knows more about a death than Ray does, so it gets this long to speak."""
+
+
+class Stage(Enum):
+    WARMING = auto()
+    """Waiting for the processes."""
+    JOINING = auto()
+    """Ray Train's set-up, with the rendezvous."""
+    TRAINING = auto()
+    OVER = auto()
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception in words, clipped."""
+
+    text: str
+    headline: str
+    cause: Cause | None = None
+    """Given where it is known; otherwise the text is read for it."""
+    lasting: bool = False
+    """No retry can cure it, whatever its cause."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    number: int
+    seats: list[Seat]
+    workers: list[Process]
+    """In rank order, like `seats`."""
+    clock: Clock
+    stage: Stage = Stage.WARMING
+    start_step: int = 0
+    began_at: float = 0.0
+    launched_at: float | None = None
+    reported_at: float | None = None
+    """The Unix time of its first report."""
+    reports: int = 0
+    settled: bool = False
+    """It has taken a step, and the incidents before it are closed."""
+    verdict: "Future[Verdict]" = field(default_factory=Future)
+    """Another thread can wait on it."""
+    _first_step_at: float | None = None
+    _failures: dict[int | None, tuple[Failure, float]] = field(default_factory=dict)
+    _deaths: dict[int, tuple[str, float]] = field(default_factory=dict)
+    _old_gpu_errors: dict[Process, set[str | None]] = field(default_factory=dict)
+    _stopped_at: dict[int, float] = field(default_factory=dict)
+    _exited_at: dict[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.began_at = self.clock.now()
+        self.verdict.set_running_or_notify_cancel()  # So that giving up a wait does not cancel it.
+        self._arrange(list(range(len(self.seats))))
+
+    def _arrange(self, order: list[int]) -> None:
+        """Put the workers in Ray Train's order of ranks."""
+        self.seats = [self.seats[index] for index in order]
+        self.workers = [self.workers[index] for index in order]
+        for rank, (seat, worker) in enumerate(zip(self.seats, self.workers, strict=True)):
+            seat.rank, worker.label = rank, (self.number, rank)
+
+    async def gather(
+        self, rank: Callable[[], list[int]], on_error: Callable[["Attempt", int, BaseException], None]
+    ) -> None:
+        """Wait until all are warm, and put them in the order that `rank` gives. A failure waits for its verdict."""
+        warming = [worker.warming for worker in self.workers]
+        await asyncio.wait(warming, return_when=asyncio.FIRST_EXCEPTION)
+        for index, task in enumerate(warming):
+            if task.done() and not task.cancelled() and (error := task.exception()):
+                on_error(self, index, error)
+        if self._failures or self._deaths or self.verdict.done():
+            await asyncio.Event().wait()
+        self._arrange(rank())
+        self.stage = Stage.JOINING
+
+    def launch(self, start_step: int) -> None:
+        self.stage, self.launched_at, self.start_step = Stage.TRAINING, self.clock.now(), start_step
+
+    @property
+    def running_s(self) -> float:
+        """Time since the function was launched."""
+        return 0.0 if self.launched_at is None else self.clock.now() - self.launched_at
+
+    def note_report(self) -> None:
+        self.reports, self.reported_at = self.reports + 1, self.reported_at or time.time()
+
+    def ask(self, rank: int, request: Any) -> "Future[Any]":
+        worker = self.workers[rank]
+        if not isinstance(request, ReadLeft):
+            return worker.actor.ask.remote(request).future()
+        if worker.node.gone or worker.node.doubted or worker.node.sentinel is None:
+            raise ConnectionError(f"the node of rank {rank} does not answer")
+        return worker.node.sentinel.read_left.remote(worker.pid, request.key).future()
+
+    @property
+    def holders(self) -> tuple[int, ...]:
+        """The ranks that hold the kept copy: on two nodes, if there are two."""
+        elsewhere = (rank for rank, seat in enumerate(self.seats) if seat.node is not self.seats[0].node)
+        return (0, next(elsewhere, 1))[: len(self.seats)]
+
+    @property
+    def tracked(self) -> bool:
+        return any(worker.vitals.position.tracked for worker in self.workers)
+
+    @property
+    def step(self) -> int:
+        """The highest step that a rank has finished."""
+        if self.first_step_at is None:
+            return self.start_step
+        return max(worker.step for worker in self.workers)
+
+    @property
+    def first_step_at(self) -> float | None:
+        """As a Unix time."""
+        if self._first_step_at is None:
+            ages = ((worker, worker.vitals.position.first_step_s) for worker in self.workers)
+            times = (worker.heard_wall_s - age for worker, age in ages if age is not None)
+            self._first_step_at = min(times, default=None)
+        return self._first_step_at
+
+    @property
+    def under_way_at(self) -> float | None:
+        """The time of its first step. For a function that takes no steps that can be seen, that of its first report."""
+        if first_step_at := self.first_step_at:
+            return first_step_at
+        # A report can overtake the heartbeat that says where the function has resumed, and whether it is tracked.
+        heard = self.reported_at and self.workers[0].heard_wall_s > self.reported_at
+        return self.reported_at if heard and not self.tracked else None
+
+    def fault_at(self, verdict: Verdict) -> float:
+        """The Unix time of the last step before the fault. With no step, that of the fault itself, roughly."""
+        ages = ((worker, worker.vitals.position.last_step_s) for worker in self.workers)
+        last = max((worker.heard_wall_s - age for worker, age in ages if age is not None), default=None)
+        silent_s = max((self.clock.now() - self.seats[rank].node.heard_at for rank in verdict.ranks), default=0.0)
+        return last or time.time() - min(silent_s, self.clock.now() - self.began_at)
+
+    def note_failure(self, rank: int | None, raised: Raised) -> None:
+        """`rank` is None for a failure of the start itself."""
+        if rank not in self._failures:
+            finding = Finding(raised.cause, (), "") if raised.cause else explain_exception(raised.text)
+            self._failures[rank] = Failure(raised.text, raised.headline, finding, 0.0, raised.lasting), self.clock.now()
+
+    def note_death(self, rank: int, ray_says: str) -> None:
+        self._deaths.setdefault(rank, (ray_says, self.clock.now()))
+
+    @property
+    def troubled(self) -> bool:
+        return bool(self._failures or self._deaths or self._stopped_at or self._exited_at)
+
+    def failure(self, rank: int | None) -> Failure | None:
+        if rank not in self._failures:
+            return None
+        failure, at = self._failures[rank]
+        return replace(failure, age_s=self.clock.now() - at)
+
+    def views(self) -> tuple[RankView, ...]:
+        now = self.clock.now()
+        nodes = {node: node.view(now) for node in {seat.node for seat in self.seats}}
+        views = []
+        for rank, worker in enumerate(self.workers):
+            position = worker.vitals.position
+            view = RankView(
+                rank,
+                nodes[worker.node],
+                step=worker.step if position.first_step_s is not None else max(worker.step, self.start_step),
+                phase=position.phase,
+                left_loop=position.left_loop,
+                exit=worker.vitals.exit,
+                gpus=worker.vitals.gpus,
+            )
+            if hello := worker.hello:
+                view.has_gpu, view.uses_gib = bool(hello.watched.gpu_ids), hello.uses_gib
+            if position.phase is Phase.FAILED and self.launched_at is None:
+                view.failed_to_join = True
+            if position.declared:
+                view.declared, view.declared_s = position.declared, position.declared_s
+            if worker.ailing_gpus or worker not in self._old_gpu_errors:
+                self._view_gpus(worker, view)
+            if worker.stopped:
+                view.stopped_s = worker.heard_at - self._stopped_at.setdefault(rank, worker.heard_at)
+            elif self._stopped_at:
+                self._stopped_at.pop(rank, None)
+            if rank in self._failures:
+                view.failure = self.failure(rank)
+            if rank in self._deaths:
+                view.ray_says, at = self._deaths[rank]
+                if view.exit is None and now - at >= _SENTINEL_FIRST_S and not worker.node.doubted:
+                    view.exit = Exit(signal=None, code=None)
+            if view.exit is not None:
+                view.dead_s = now - self._exited_at.setdefault(rank, now)
+            views.append(view)
+        return tuple(views)
+
+    def _view_gpus(self, worker: Process, view: RankView) -> None:
+        """The errors in a worker's first reading are from before this attempt."""
+        if worker.vitals.gpus:
+            errors = {gpu.restart for gpu in worker.ailing_gpus}
+            view.gpu_error = next(filter(None, errors - self._old_gpu_errors.setdefault(worker, errors)), None)

@@ -1,0 +1,149 @@
+"""Follows each incident from its verdict to the first step after it."""
+
+import itertools
+import logging
+import time
+from dataclasses import replace
+
+from raywatch.diagnose.advice import ADVICE
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.words import duration
+from raywatch.journal.incident import Incident
+from raywatch.supervisor.announcer import Announcer
+from raywatch.supervisor.attempt import Attempt
+
+_OVERDUE_ADVICE = (
+    "Until a checkpoint succeeds, losing every worker loses these steps. Check the storage's space and rights."
+)
+
+
+class Incidents:
+    """Faults that follow each other with no step between are open together, and share the downtime."""
+
+    def __init__(self, run: str, announcer: Announcer, alert_after_s: float) -> None:
+        self._run, self._announcer, self._alert_after_s = run, announcer, alert_after_s
+        self._size: tuple[int, int | None] | None = None
+        self._mark: object = None
+        self._moved_at: float | None = time.time()
+        self._ids = itertools.count(announcer.journal.next_incident)
+        self.open: list[Incident] = []
+        self.why_redone = ""
+        self._overdue: Incident | None = None
+
+    def begin(self, verdict: Verdict, attempt: Attempt | None, action: str, stacks: str, noticed_at: float) -> None:
+        held = self.open.pop() if self.open and self.open[-1].action == "hold" else None
+        began = attempt.fault_at(verdict) if attempt else noticed_at
+        began = max([began, *(incident.time + (incident.detection_s or 0) for incident in self.open)])
+        incident = Incident(
+            id=held.id if held else next(self._ids),
+            run=self._run,
+            attempt=attempt.number if attempt else 0,
+            time=began,
+            cause=verdict.cause,
+            ranks=verdict.ranks,
+            node=attempt.seats[verdict.ranks[0]].node.address if attempt and verdict.ranks else None,
+            step=attempt.step if attempt else self.open[-1].step if self.open else 0,
+            summary=verdict.summary,
+            evidence=verdict.evidence or (verdict.summary,),
+            action=action,
+            advice=verdict.advice or ADVICE[verdict.cause],
+            stacks=stacks,
+            detection_s=held.detection_s if held else round(max(noticed_at - began, 0.0), 3),
+        )
+        self.open.append(incident)
+        self._announcer.journal.incident(incident)
+
+    def amend(self, **changes: object) -> None:
+        self.open[-1] = replace(self.open[-1], **changes)  # type: ignore[arg-type]
+        self._announcer.journal.incident(self.open[-1])
+
+    def call_for_person(self, action: str, note: str) -> None:
+        self.amend(action=action, note=note, needs_person=True)
+        self._announcer.announce(self.open[-1])
+
+    def give_up(self, reason: str) -> None:
+        for incident in self.open[:-1]:
+            self._announcer.announce(incident)
+        self.call_for_person("gave_up", f"giving up: {reason}")
+        self.open = []
+
+    def say_waiting(self, shortage: str) -> None:
+        why = f"{self.open[-1].summary}\n          " if self.open else ""
+        self._announcer.say(logging.WARNING, f"{why}waiting for machines: {shortage}")
+
+    def give_up_waiting(self, shortage: str, limit_s: float) -> str:
+        """Returns the message for the error."""
+        summary = f"no machines after {duration(limit_s)}: {shortage}"
+        advice = "Add machines, ask for fewer workers, or raise WatchConfig.capacity_timeout_s."
+        cause = self.open[-1].cause if self.open else Cause.ENVIRONMENT
+        self.begin(Verdict(cause, Remedy.END, (), summary, (), advice), None, "wait", "", time.time())
+        self.give_up(f"capacity_timeout_s is {limit_s:g}")
+        return f"{summary}. {advice}"
+
+    def expect_progress(self, mark: object) -> None:
+        """Calls for a person, once, when `mark` has not changed for long. None is no news."""
+        since = self._moved_at
+        if mark is not None and mark != self._mark:
+            self._mark, self._moved_at = mark, time.time()
+        elif since is not None and time.time() - since >= self._alert_after_s:
+            self._moved_at, status = None, self._announcer.journal.status()
+            state, detail, step = status["state"], status["detail"], status["step"]
+            summary = f"no progress for {duration(time.time() - since)}: the run is {state}"
+            summary += f" ({detail})" if detail else ""
+            # It is no fault of its own, so the journal has it as a warning.
+            self._announcer.journal.emit("warning", key=f"no progress at {step}", message=summary)
+            blank = Incident(0, self._run, 0, since, Cause.UNKNOWN, (), None, step, summary, (summary,), "")
+            base, action = self.open[-1] if self.open else blank, "wait" if state == "waiting" else "warn"
+            self._announcer.announce(replace(base, summary=summary, action=action, needs_person=True))
+
+    def expect_checkpoints(self, overdue: str | None, attempt: Attempt) -> None:
+        """Calls for a person while `overdue` says that checkpoints fail. Training goes on, so it is no downtime."""
+        if overdue and self._overdue is None:
+            self._overdue = changed = Incident(
+                next(self._ids), self._run, attempt.number, time.time(), Cause.STORAGE, (), None, attempt.step,
+                overdue, (overdue,), "warn", _OVERDUE_ADVICE, needs_person=True,
+            )  # fmt: skip
+        elif not overdue and self._overdue is not None:
+            changed = replace(self._overdue, downtime_s=0.0, note="checkpoints are written again", needs_person=False)
+            self._overdue = None
+        else:
+            return
+        self._announcer.journal.incident(changed)
+        self._announcer.announce(changed)
+
+    def give_up_saving(self, message: str, attempt: Attempt | None) -> None:
+        self.begin(Verdict(Cause.STORAGE, Remedy.END, (), message), attempt, "wait", "", time.time())
+        self.give_up("storage does not take the run's last state")
+
+    def note_size(self, workers: int, global_batch_size: int | None) -> None:
+        before, self._size = self._size, (workers, global_batch_size)
+        if not self.open or before is None or before[0] == workers:
+            return
+        note = f"the run went from {before[0]} to {workers} workers"
+        if before[1] is None or global_batch_size is None:
+            note += ", and its global batch size with them, unless the function divides it by the world size"
+        elif before[1] == global_batch_size:
+            note += f"; the global batch size stays {global_batch_size:,}"
+        else:
+            note += f", and the global batch size from {before[1]:,} to {global_batch_size:,}"
+        self.amend(action="resize", note="\n".join(filter(None, [note, self.open[-1].note])))
+
+    def close(self, at: float | None, resumed_step: int) -> None:
+        """Training goes on. `at` is the Unix time of its first step."""
+        ends = [*(incident.time for incident in self.open[1:]), at or time.time()]
+        redone = max(max((incident.step for incident in self.open), default=0) - resumed_step, 0)
+        for incident, end in zip(self.open, ends, strict=False):
+            why = f"steps were redone because {self.why_redone}" if redone and self.why_redone else ""
+            closed = replace(
+                incident,
+                downtime_s=round(max(end - incident.time, 0.0), 3),
+                steps_redone=redone,
+                resumed_step=resumed_step,
+                note="\n".join(filter(None, [why, incident.note])),
+                needs_person=False,
+            )
+            self._announcer.journal.incident(closed)
+            self._announcer.announce(closed)
+            redone = 0
+        self.open, self.why_redone = [], ""

@@ -1,0 +1,130 @@
+"""Turns what is known of a live attempt into a snapshot, and asks `raywatch.diagnose` for a verdict on it."""
+
+import re
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from raywatch.config import WatchConfig
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.deadlines import History, Limits, set_limits
+from raywatch.diagnose.faults import judge_faults
+from raywatch.diagnose.hangs import judge_stall
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import RankView, Snapshot
+from raywatch.diagnose.stacks import format_stacks
+from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.supervisor.announcer import Announcer
+from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.incidents import Incidents
+from raywatch.supervisor.retry_policy import RetryPolicy
+from raywatch.supervisor.saves import Saves
+from raywatch.supervisor.stall import Stall
+
+_NUMBERS = re.compile(r"(for|step) [\d,]+")
+
+
+class _Hold(NamedTuple):
+    """A hang whose processes are kept for a look."""
+
+    verdict: Verdict
+    until: float
+    moves: int
+
+
+class AttemptJudge:
+    """Judges one attempt."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        config: WatchConfig,
+        retry_policy: RetryPolicy,
+        announcer: Announcer,
+        incidents: Incidents,
+        saves: Saves,
+    ) -> None:
+        self.attempt, self._config, self._retry_policy = attempt, config, retry_policy
+        self._announcer, self._incidents, self._saves = announcer, incidents, saves
+        self.stall = Stall(attempt, retry_policy.longest_waits_s)
+        self.paused = False
+        self._hold: _Hold | None = None
+        self.snapshot: Snapshot
+        self.limits: Limits
+
+    def judge(self, tracked: bool, has_spare: bool) -> Verdict | None:
+        """A verdict that ends the attempt. Lesser ones are dealt with here."""
+        attempt = self.attempt
+        views = attempt.views()
+        self.paused = any(worker.paused for worker in attempt.workers)
+        self.stall.follow(views, self.paused)
+        self.limits = set_limits(self._config, self._history(views, tracked, has_spare), views)
+        retired_at = self._retry_policy.retired_at_step
+        self.snapshot = replace(
+            self.stall.snapshot(views, self.limits),
+            under_way=attempt.under_way_at is not None,
+            retired_in_vain=retired_at is not None and attempt.step <= retired_at,
+        )
+        return judge_faults(self.snapshot, self.limits) or self._judge_start() or self._judge_stall()
+
+    @property
+    def state(self) -> str | None:
+        """The run's state, if it is an unusual one."""
+        return "paused" if self.paused else "held" if self._hold else None
+
+    def stacks(self) -> str:
+        stacks = {view.rank: view.stacks for view in self.snapshot.ranks if view.stacks}
+        return format_stacks(stacks) if stacks else ""
+
+    def _history(self, views: tuple[RankView, ...], tracked: bool, has_spare: bool) -> History:
+        attempt, retry_policy = self.attempt, self._retry_policy
+        again = retry_policy.hung_at_step is not None and attempt.step == retry_policy.hung_at_step
+        # The stall is no work. Counted in, it would put its own deadline off.
+        unsaved_s = 0.0 if tracked else max(self._saves.unsaved_s(attempt) - self.stall.seconds, 0.0)
+        return History(
+            tracked=tracked,
+            has_spare=has_spare,
+            under_way=attempt.under_way_at is not None or (again and all(view.phase > Phase.SETUP for view in views)),
+            longest_wait_s=retry_policy.longest_waits_s.get(self.stall.phase, 0.0),
+            restart_cost_s=retry_policy.restart_s + unsaved_s,
+            stalled_here_before=again,
+            failed_starts=retry_policy.failed_starts,
+        )
+
+    def _judge_start(self) -> Verdict | None:
+        attempt, limit_s = self.attempt, self._config.startup_timeout_s
+        if attempt.stage is Stage.TRAINING or attempt.clock.now() - attempt.began_at < limit_s:
+            return None
+        late = tuple(rank for rank, worker in enumerate(attempt.workers) if not worker.warm)
+        summary = f"the workers did not start within {limit_s:g} s"
+        advice = "If their runtime environment takes longer to install, raise WatchConfig.startup_timeout_s."
+        return Verdict(Cause.HANG, Remedy.RESTART, late, summary, (summary,), advice)
+
+    def _judge_stall(self) -> Verdict | None:
+        if self._hold is not None:
+            return self._judge_hold(self._hold)
+        verdict = None if self.paused else judge_stall(self.snapshot, self.limits)
+        if verdict is None or self.attempt.stage is not Stage.TRAINING:
+            return verdict
+        if verdict.remedy is not Remedy.WARN:
+            self.stall.call_untypical()
+        if verdict.remedy is Remedy.WARN or self._config.on_hang == "warn":
+            key = f"stall {_NUMBERS.sub('', verdict.summary)}"
+            self._announcer.warn_once(key, verdict.summary, verdict.ranks, f"{verdict.advice}\n{self.stacks()}".strip())
+            return None
+        if self._config.on_hang == "restart":
+            return verdict
+        self._hold = _Hold(verdict, time.monotonic() + self._config.hold_timeout_s, self.stall.moves)
+        self._incidents.begin(verdict, self.attempt, "hold", self.stacks(), time.time())
+        note = f"holding its processes for {self._config.hold_timeout_s:g} s: try `raywatch stacks` or `raywatch debug`"
+        self._incidents.call_for_person("hold", note)
+        return None
+
+    def _judge_hold(self, hold: _Hold) -> Verdict | None:
+        if self.stall.moves != hold.moves:
+            self._hold = None
+            self._incidents.amend(note="it went on by itself")
+            self._incidents.close(None, self.attempt.step)
+        elif time.monotonic() >= hold.until and not self.paused:
+            return hold.verdict
+        return None

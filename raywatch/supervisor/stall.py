@@ -1,0 +1,166 @@
+"""Follows how long an attempt has stood still, and gathers evidence as its deadline nears."""
+
+import asyncio
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+import ray
+
+from raywatch import _ray
+from raywatch.diagnose.deadlines import Limits
+from raywatch.diagnose.hangs import gpu_rests, gpu_works, waits_for_data
+from raywatch.diagnose.phases import Phase
+from raywatch.diagnose.snapshot import RankView, Snapshot, Work
+from raywatch.diagnose.stacks import may_wait_for_cuda
+from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.inspection import Inside, find_cuts, look_inside
+from raywatch.supervisor.timing import spawn
+
+_NOTICED_S = 0.8
+_SETTLED_S = 1.5
+"""Work this soon after the last move belongs to the step that the ranks were in."""
+_SAMPLES = 40
+
+
+class _Sample(NamedTuple):
+    at: float
+    cpu_s: float
+    io_bytes: int
+    gpu: bool
+    gpu_rests: bool
+
+
+class Stall:
+    """Nothing in it outlives its attempt, except what it adds to `longest_waits_s`."""
+
+    def __init__(self, attempt: Attempt, longest_waits_s: dict[Phase, float]) -> None:
+        self._attempt, self._longest_waits_s = attempt, longest_waits_s
+        self.moves = 0
+        self._typical = False
+        """Should the stall end by itself, it tells how long such waits can be."""
+        self.phase = Phase.STEP
+        """Whether the ranks stand in a step or between epochs."""
+        self._reset(attempt.clock.now())
+
+    @property
+    def seconds(self) -> float:
+        return self._attempt.clock.now() - self._since
+
+    @property
+    def noticed(self) -> bool:
+        """It has lasted longer than the gap between two heartbeats."""
+        return self.seconds >= _NOTICED_S and self._attempt.stage is not Stage.WARMING
+
+    def follow(self, views: tuple[RankView, ...], paused: bool) -> None:
+        attempt, workers = self._attempt, self._attempt.workers
+        moves = sum(worker.moves for worker in workers)
+        if paused:
+            self._reset(attempt.clock.now())
+        elif moves != self.moves:
+            since = max(self._since, *(worker.moved_at for worker in workers))
+            if self._typical:
+                self._longest_waits_s[self.phase] = max(self._longest_waits_s.get(self.phase, 0.0), since - self._since)
+            self._reset(since)
+            excused = any(view.declared or view.phase is Phase.SAVING for view in views)
+            self._typical = not excused and attempt.under_way_at is not None
+            self.phase = Phase.BETWEEN_EPOCHS if any(view.left_loop for view in views) else Phase.STEP
+        self.moves = moves
+
+    def call_untypical(self) -> None:
+        """It has been judged a hang, so its length says nothing of normal waits, even if it ends by itself."""
+        self._typical = False
+
+    def snapshot(self, views: tuple[RankView, ...], limits: Limits) -> Snapshot:
+        if self.noticed:
+            self._consider_inspection(views, limits)
+            for view in views:
+                view.work = self._measure(view, limits.idle_s)
+                inside = self._insides.get(view.rank, Inside())
+                view.stacks, view.collectives = inside.stacks, inside.collectives
+                before = self._insides_before.get(view.rank, Inside())
+                view.still = bool(inside.frames) and inside.frames == before.frames
+                view.queue_stands = inside.queue_stands and before.queue_stands
+        failure = self._attempt.failure(None)
+        return Snapshot(views, self.seconds, failure, self._inspections >= 2, self._cuts, self._no_free_cpu)
+
+    def _reset(self, since: float) -> None:
+        self._since = since
+        self._typical = False
+        self._samples: dict[int, deque[_Sample]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._insides: dict[int, Inside] = {}
+        self._insides_before: dict[int, Inside] = {}
+        self._inspection: asyncio.Task | None = None
+        self._inspections = 0
+        self._inspected_s = 0.0
+        self._cuts: tuple[tuple[str, str], ...] = ()
+        self._no_free_cpu = False
+
+    def _measure(self, view: RankView, window_s: float) -> Work | None:
+        """The higher of its rates over the deadline's length and over the last moments."""
+        worker, samples = self._attempt.workers[view.rank], self._samples[view.rank]
+        activity = worker.vitals.activity
+        if activity is None or worker.heard_at < self._since + min(_SETTLED_S, window_s / 4):
+            return None
+        rests = bool(view.gpus) and all(map(gpu_rests, view.gpus))
+        latest = _Sample(worker.heard_at, activity.cpu_s, activity.io_bytes, any(map(gpu_works, view.gpus)), rests)
+        if not samples or latest.at - samples[-1].at >= min(window_s, self.seconds) / _SAMPLES:
+            samples.append(latest)
+        while latest.at - samples[0].at > window_s and len(samples) > 2:
+            samples.popleft()
+        recent = next((sample for sample in reversed(samples) if latest.at - sample.at >= 3), samples[0])
+        if latest.at == recent.at:
+            return None
+        starts = (samples[0], recent)
+        return Work(
+            cpus=max((latest.cpu_s - start.cpu_s) / (latest.at - start.at) for start in starts),
+            io_bytes_per_s=max((latest.io_bytes - start.io_bytes) / (latest.at - start.at) for start in starts),
+            gpu=latest.gpu or any(sample.gpu for sample in samples if sample.at >= recent.at),
+            gpu_rests=latest.gpu_rests and all(sample.gpu_rests for sample in samples if sample.at >= recent.at),
+        )
+
+    def _consider_inspection(self, views: tuple[RankView, ...], limits: Limits) -> None:
+        """Twice before the deadline, so that a pass through a collective is not taken for a wait in it."""
+        if self._inspection is not None and not self._inspection.done():
+            return
+        joining = self._attempt.stage is Stage.JOINING
+        deadline_s = limits.rendezvous_s if joining else limits.first_s
+        later_s = self._inspected_s + max(2.0, self._inspected_s / 5)
+        due_s = (deadline_s - 4, deadline_s - 2, later_s)[min(self._inspections, 2)]
+        if self.seconds >= due_s:
+            self._inspection = spawn(self._inspect(joining, views))
+
+    async def _inspect(self, joining: bool, views: tuple[RankView, ...]) -> None:
+        since, workers = self._since, self._attempt.workers
+        # During the rendezvous, a worker's actor thread is the one that waits.
+        insides = [] if joining else await asyncio.gather(*map(look_inside, workers))
+        waiting = (
+            view.phase is Phase.REPORT
+            or any(not entry.finished for entry in inside.collectives)
+            or inside.queue_stands
+            or may_wait_for_cuda(inside.frames)
+            for view, inside in zip(views, insides, strict=False)
+        )
+        cuts = await find_cuts(list(dict.fromkeys(worker.node for worker in workers))) if all(waiting) else ()
+        if since != self._since:
+            return
+        if any(_passed(self._insides.get(rank), inside) for rank, inside in enumerate(insides)):
+            self._reset(self._attempt.clock.now())
+            return
+        self._insides_before, self._insides, self._cuts = self._insides, dict(enumerate(insides)), cuts
+        self._no_free_cpu = any(waits_for_data(inside.stacks) for inside in insides) and _no_free_cpu()
+        self._inspections, self._inspected_s = self._inspections + 1, self.seconds
+
+
+def _passed(before: Inside | None, after: Inside) -> bool:
+    """A collective has finished in between, which is progress even where no step is taken."""
+    finished = [max((c.created_s for c in i.collectives if c.finished), default=0) for i in (before or after, after)]
+    return bool(before and before.collectives) and finished[1] > finished[0]
+
+
+def _no_free_cpu() -> bool:
+    """Only CPUs that placement groups reserve count as taken: those of running tasks will come back."""
+    if not _ray.cpu_is_awaited_in_vain():
+        return False
+    groups = (group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED")
+    reserved = sum(bundle.get("CPU", 0) for group in groups for bundle in group["bundles"].values())
+    return ray.cluster_resources().get("CPU", 0) - reserved < 1

@@ -1,0 +1,113 @@
+"""Who sits in which seat: starts understudies, promotes them, and clears a seat after an attempt."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from raywatch.diagnose.evidence import Output
+from raywatch.supervisor.nodes import Node, Nodes
+from raywatch.supervisor.process import Process
+from raywatch.supervisor.seats import Seat
+from raywatch.supervisor.timing import Clock, spawn
+
+_RETRY_AFTER_S = 10.0
+_WAVE_S = 3.0
+"""The longest that one wave of understudies holds up the next."""
+
+
+class Launcher(Protocol):
+    shares_seat: bool
+    """A worker and an understudy fit in one seat."""
+
+    def launch(self, seat: Seat) -> tuple[Any, Any, Any]:
+        """Start a process. Returns its actor, and references to its creation and to its `Hello`."""
+
+
+class Understudies:
+    def __init__(
+        self, launcher: Launcher, nodes: Nodes, clock: Clock, on_output: Callable[[Process, Output], None]
+    ) -> None:
+        self._launcher, self._nodes, self._clock, self._on_output = launcher, nodes, clock, on_output
+        self._by_node: dict[Node, set[Process]] = {}
+        self._failed_at = -_RETRY_AFTER_S
+        self._wave_at = -_WAVE_S
+
+    def on(self, node: Node) -> set[Process]:
+        return self._by_node.get(node, set())
+
+    def refill(self, seats: list[Seat], gently: bool) -> None:
+        """Give each seat an understudy. `gently` is for a run that trains, and must not be slowed."""
+        empty = []
+        for seat in seats:
+            if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.ailing_gpus):
+                seat.retire()
+            if seat.understudy is not None and seat.understudy.broken:
+                if seat.understudy.hello is None:
+                    self._failed_at = self._clock.now()
+                self.dismiss(seat)
+            if seat.understudy is None and (seat.worker is None or self._launcher.shares_seat):
+                empty.append(seat)
+        if not empty or self._clock.now() - self._failed_at < _RETRY_AFTER_S:
+            return
+        for seat in self._next_wave(empty, seats) if gently else empty:
+            seat.understudy = self._start(seat)
+
+    def _next_wave(self, empty: list[Seat], seats: list[Seat]) -> list[Seat]:
+        """Until Ray has created a process, it outranks the workers on the CPU. So half of the seats go first."""
+        now = self._clock.now()
+        creating = any(seat.understudy and not seat.understudy.creating.done() for seat in seats)
+        if creating and now - self._wave_at < _WAVE_S:
+            return []
+        self._wave_at, half = now, max(1, len(seats) // 2)
+        spares_first = sorted(empty, key=lambda seat: seat.worker is not None)
+        return empty if len(empty) <= half else spares_first[::2][:half]  # Neighbours tend to share a node.
+
+    def is_ready(self, seat: Seat) -> bool:
+        """The seat could start a worker as quickly as it ever can."""
+        return seat.warm or (seat.worker is not None and not self._launcher.shares_seat)
+
+    def promote(self, seat: Seat) -> Process:
+        if seat.understudy is not None and seat.understudy.broken:
+            self.dismiss(seat)
+        seat.worker, seat.understudy = seat.understudy or self._start(seat), None
+        return seat.worker
+
+    def dismiss(self, seat: Seat) -> "asyncio.Task[None]":
+        """End the seat's understudy. When the task is done, the seat can be given back."""
+        understudy, seat.understudy = seat.understudy, None
+
+        async def end() -> None:
+            if understudy is not None:
+                await understudy.await_creation()
+                spawn(self._stop(understudy))
+                await asyncio.sleep(0)
+
+        return spawn(end())
+
+    async def clear(self, seats: list[Seat]) -> None:
+        """End the workers, and wait until they are gone. A silent node is not waited for: its seats stay taken."""
+        waits = {spawn(self._vacate(seat)): seat.node for seat in seats}
+        while pending := [task for task, node in waits.items() if not task.done() and not self._is_silent(node)]:
+            await asyncio.wait(pending, timeout=0.1)
+
+    def _is_silent(self, node: Node) -> bool:
+        return node.gone is not None or self._nodes.is_quiet(node)
+
+    async def _vacate(self, seat: Seat) -> None:
+        if seat.worker is not None and not await self._stop(seat.worker):
+            seat.retired = True  # Something there still holds the GPU's memory.
+        seat.worker = None
+
+    def _start(self, seat: Seat) -> Process:
+        process = Process(*self._launcher.launch(seat), seat.node, self._nodes)
+        self._by_node.setdefault(seat.node, set()).add(process)
+        return process
+
+    async def _stop(self, process: Process) -> bool:
+        gone, output = await process.stop()
+        self._on_output(process, output)
+        # Only now, since a heartbeat that was already on its way may hold some of its last lines.
+        self.on(process.node).discard(process)
+        if not self.on(process.node):
+            self._by_node.pop(process.node, None)
+        return gone

@@ -1,1 +1,0 @@
-"""Evidence from a node. Importing anything here imports no torch."""

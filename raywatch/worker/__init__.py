@@ -1,0 +1,1 @@
+"""The training process: its loops, its tracked objects and its debugger."""

@@ -1,0 +1,1 @@
+"""The data's order and position, and the random numbers."""

@@ -1,0 +1,1 @@
+"""How tracked objects are captured and restored."""

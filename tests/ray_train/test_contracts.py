@@ -1,0 +1,136 @@
+"""What raywatch relies on in Ray's private code, and what it promises of its own imports."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+import threading
+
+import pytest
+from ray.train.torch import config as torch_config
+from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.train_fn_utils import DistributedTrainFnUtils
+from ray.train.v2._internal.execution.worker_group import RayTrainWorker, WorkerGroup
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+import raywatch
+from raywatch import _ray
+from raywatch.ray_train.shipping import ShippedError, ShippedFunction
+from raywatch.ray_train.worker import RENDEZVOUS_FUNCTION
+from tests.private_ray import private_imports
+from tests.runs.faults import AwkwardError
+
+OVERRIDDEN = {
+    DataParallelTrainer: {"_get_train_func": [], "_initialize_and_run_controller": ["controller_init_kwargs"]},
+    TrainController: {"_step": [], "_poll_workers": [], "_shutdown": [], "_build_result": [], "abort": [], "run": []},
+    WorkerGroup: {"_poll_workers_and_collect_errors": ["timeout"], "_init_train_context": ["workers", "sync_actor"]},
+    RayTrainWorker: {"run_train_fn": ["train_fn_ref"], "poll_status": [], "mark_preempt": ["info"]},
+    DistributedTrainFnUtils: {"get_checkpoint": [], "barrier": [], "get_preemption_info": []},
+}
+
+
+@pytest.mark.parametrize("owner", OVERRIDDEN, ids=lambda owner: owner.__name__)
+def test_rays_methods_are_as_raywatch_expects(owner):
+    for name, parameters in OVERRIDDEN[owner].items():
+        assert list(inspect.signature(getattr(owner, name)).parameters)[1:] == parameters
+
+
+def test_the_rendezvous_is_where_raywatch_looks_for_it():
+    assert "init_process_group" in inspect.getsource(getattr(torch_config, RENDEZVOUS_FUNCTION))
+    start = inspect.getsource(torch_config._TorchBackend.on_start)
+    assert "world_rank=i" in start and "init_method=url" in start
+
+
+def test_a_seated_group_calls_every_start_hook_that_ray_does():
+    from raywatch.ray_train.group import SeatedGroup
+
+    hooks = [name for name in vars(inspect.getmodule(WorkerGroup).WorkerGroupCallback) if name.endswith("_start")]
+    assert len(hooks) == 4 and all(hook in inspect.getsource(SeatedGroup.start) for hook in hooks)
+
+
+def test_a_tune_session_has_what_a_trial_uses():
+    from ray.train._internal import session, storage
+
+    assert all(
+        f"self.{name}" in inspect.getsource(session) for name in ("stop_event", "_inter_actor_queue", "iteration")
+    )
+    assert "self._timestamp" in inspect.getsource(storage.StorageContext)
+
+
+def test_another_ray_is_refused():
+    with pytest.raises(RuntimeError, match=r"only Ray 2\.61, but Ray 2\.62\.0"):
+        _ray.check_version("2.62.0")
+
+
+def test_the_sentinel_imports_neither_torch_nor_ray_train():
+    code = "import sys, raywatch.sentinel.sentinel; print([name in sys.modules for name in ('torch', 'ray.train')])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[False, False]"
+
+
+def test_private_imports_are_found():
+    source = "import ray.util\nfrom ray._private import state\nfrom ray import _raylet\nfrom raywatch import _ray"
+    assert list(private_imports(source)) == ["ray._private.state", "ray._raylet"]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (KeyError("label"), KeyError),
+        (ValueError("x" * 5_000_000), ValueError),
+        (ValueError(threading.Lock()), ValueError),
+        (AwkwardError(None, "its constructor takes two arguments"), RuntimeError),
+    ],
+)
+def test_any_exception_can_be_shipped(error, kind):
+    shipped = pickle.dumps(ShippedError.of(error))
+    assert len(shipped) < 100_000
+    assert type(pickle.loads(shipped).unpack()) is kind
+    assert type(error).__name__ in pickle.loads(shipped).raised.headline
+
+
+def test_a_function_that_cannot_be_pickled_is_refused_with_the_cause():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"cannot be pickled.*lock"):
+        ShippedFunction(lambda: lock)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"spares": -1},
+        {"spares": 1.5},
+        {"hang_timeout_s": 0},
+        {"heartbeat_timeout_s": 0.1},
+        {"on_hang": "stop"},
+        {"on_incident": 3},
+        {"on_incident": lambda: None},
+        {"on_incident": lambda incident, channel: None},
+        {"post_mortem": "false"},
+        {"post_mortem": 1},
+        {"on_non_finite": "ignore"},
+        {"checkpoint_every_s": "300"},
+        {"capacity_timeout_s": float("nan")},
+    ],
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        raywatch.WatchConfig(**setting)
+
+
+@pytest.mark.parametrize("hook", [print, [].append, lambda *all: None, lambda incident, channel="ops": None])
+def test_any_function_that_can_take_an_incident_is_accepted(hook):
+    assert raywatch.WatchConfig(on_incident=hook).on_incident is hook
+
+
+def test_a_warm_worker_has_imported_what_ray_trains_calls_need():
+    code = """
+import contextlib, sys, ray.train
+from raywatch.ray_train import warmup
+from raywatch.ray_train import worker
+warmup.import_torch()
+before = set(sys.modules)
+with contextlib.suppress(RuntimeError):  # There is no run.
+    ray.train.get_context()
+print(sorted(set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
