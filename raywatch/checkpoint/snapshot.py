@@ -1,8 +1,8 @@
-"""Tracked state at one moment, in the form in which it travels between processes."""
+"""What a snapshot consists of. Nothing here holds a large tensor: those are in shards, which are only named."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Key = tuple[int, int, bool, bool]
@@ -58,6 +58,13 @@ class Older(NamedTuple):
     """Another rank's own state at that moment. What was alike in the two has gone on as it has on the others."""
 
 
+class Shard(NamedTuple):
+    """A run of bytes that never changes. Shards of one name are the same on every node."""
+
+    name: str
+    size: int
+
+
 class Own(NamedTuple):
     """What only one rank knows."""
 
@@ -65,44 +72,54 @@ class Own(NamedTuple):
     """Buffers, running sums and the like. Pickled, so that only workers need the user's classes. None if lost."""
     seeds: dict[str, int]
     loader: LoaderState | None
-    large: Mapping[str, bytes | None] = {}
+    large: Mapping[str, Shard | None] = {}
     """The large tensors that are not known to be alike on all ranks, by their labels. None if the values are lost."""
     older: Older | None = None
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The tracked state of one moment. It is complete where all its shards can be had."""
+
     position: Position
-    states: dict[str, Any]
-    """By tracked name, one rank's state as plain containers and `Array`s. It becomes `<name>.pt`."""
+    layout: Shard
+    """Says where each tensor lies in the other shards. Only workers and stores read it."""
+    parts: tuple[Shard, ...]
+    """The other shards, without those in `ranks`."""
+    objects: Mapping[str, int]
+    """The size of each tracked object, by its name. Each becomes `<name>.pt`."""
     optimizers: dict[str, str]
     """The class of each tracked optimizer."""
     common: bytes
-    """That rank's `Own.state`, which stands in for a rank whose own is lost."""
-    ranks: dict[int, Own]
-    exact: bytes | None = None
-    """What `states` cannot say of the part that all ranks share: its objects, strides and shared memory."""
+    """One rank's `Own.state`, which stands in for a rank whose own is lost."""
+    ranks: Mapping[int, Own] = field(default_factory=dict)
     metrics: Mapping[str, Any] | None = None
     """What was reported of these very weights."""
+    updated: bool = False
+    """The weights are from after the update of the iteration at `position`. No checkpoint can say that."""
+
+    @property
+    def moment(self) -> tuple[Key, bool]:
+        """Later snapshots compare greater."""
+        return self.position.key, self.updated
+
+    @property
+    def shards(self) -> tuple[Shard, ...]:
+        own = (shard for each in self.ranks.values() for shard in each.large.values() if shard)
+        return tuple(dict.fromkeys((self.layout, *self.parts, *own)))
+
+
+class Deal(NamedTuple):
+    """Which rank copies which of the `count` parts of the replicated tensors."""
+
+    count: int
+    hands: tuple[tuple[int, ...], ...]
+    """By rank. Whoever has part 0 also stores the layout."""
 
 
 def stride_for(steps: float) -> int:
     """The least power of two that is at least `steps`."""
     return 1 << max(0, math.ceil(steps) - 1).bit_length()
-
-
-@dataclass(frozen=True)
-class Written:
-    """A checkpoint lacks only the ranks' own state and its manifest. Repeated until `Received` comes."""
-
-    name: str
-    position: Position
-    optimizers: dict[str, str]
-    common: bytes
-    files: dict[str, dict]
-    write_s: float
-    exact: bytes | None = None
-    metrics: Mapping[str, Any] | None = None
 
 
 EARLY_STEPS = 128

@@ -1,15 +1,14 @@
 """How tracked state talks to the run around it. `raywatch.ray_train` supplies both ends."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from raywatch.checkpoint.snapshot import Key
 from raywatch.checkpoint.storage import Storage
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
+from raywatch.messages.snapshots import Resume
 
 
 class Progress(Protocol):
@@ -42,29 +41,11 @@ class Link:
 
     rank: int
     world_size: int
-    holder: bool
-    """This rank holds the kept copy: rank 0, and the first rank on another node (or else rank 1)."""
     storage: Storage
-    resume: Any
-    """What `Keeper.begin_attempt` returned."""
+    resume: Resume
     progress: Progress
     send: Callable[[Any], None]
-    """Passes a message to `Keeper.receive`. It never blocks or raises, and a message can be lost."""
-    folder: Path | None = None
-    """Where this rank can leave files that outlive it, for the node's sentinel."""
+    """Passes a message to the supervisor. It never blocks or raises, and a message can be lost."""
+    folder: Path
+    """The node's folder for the run. Its store listens there, and reads the files that a rank leaves there."""
     on_non_finite: str = "rollback"
-
-
-@dataclass(frozen=True)
-class ReadLeft:
-    """The one request that goes to a rank's sentinel: what the rank left of its own state at `key`, or before."""
-
-    key: Key
-
-
-Ask = Callable[[int, Any], "Future[Any]"]
-"""The controller's end: runs `raywatch.worker.attachment.answer(request)` on a rank's actor thread.
-
-Requests to one rank run in order. The future fails if the process is dead, and never ends if its node is silent.
-NumPy arrays in a request or an answer travel without being copied, and arrive read-only.
-"""

@@ -1,22 +1,23 @@
-"""What the keeper and the workers say to each other."""
+"""What the supervisor and the workers say to each other about tracked state."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from raywatch.checkpoint.snapshot import Key, Own, Snapshot
+from raywatch.checkpoint.snapshot import Deal, Key, Own, Shard, Snapshot
 
 
 @dataclass(frozen=True)
 class Resume:
-    """Where an attempt starts: from `snapshot`, from a checkpoint too large for the controller, or afresh."""
+    """Where an attempt starts: from `snapshot`, whose shards are on their way to each rank's store, or afresh."""
 
     attempt: str
-    """Goes into the names of this attempt's checkpoints, so that a leftover worker can overwrite none."""
+    """Goes into the names of this attempt's shards, so that two attempts' are never mixed."""
+    deal: Deal
     snapshot: Snapshot | None = None
-    checkpoint: str | None = None
 
 
-# From a worker to the keeper.
+# From a worker to the supervisor. A message can be late, repeated or lost.
 
 
 @dataclass(frozen=True)
@@ -70,30 +71,57 @@ class Say:
     key: str | None = None
 
 
+class Save(Enum):
+    """Why a snapshot must become a checkpoint."""
+
+    EPOCH = auto()
+    BEST = auto()
+    """Rank 0 alone has copied all of it, and repeats its message until `Saved` comes."""
+    FINAL = auto()
+    """Likewise, after its function has returned."""
+
+
 @dataclass(frozen=True)
-class Saving:
-    """Rank 0 has begun a checkpoint. The keeper collects each rank's own state for it."""
+class Staged:
+    """A rank's share of a snapshot. Every rank sends one, also if it has copied nothing."""
 
     key: Key
-    writing: Key | None
-    """An earlier checkpoint that is still being written."""
+    own: Own
+    held: tuple[Shard, ...]
+    """What it has put into its node's store for this snapshot, or has found there: `own.large` included."""
+    snapshot: Snapshot | None
+    """From a rank that has stored a layout. Its `ranks` is empty."""
+    sizes: tuple[int, ...]
+    """Of all the parts, by which a store that is to take over can make room beforehand."""
+    pause_s: float
+    """How long the copy took. 0 if it was skipped, or had to take fresh memory."""
+    save: Save | None = None
+    updated: bool = False
+    flaw: str = ""
+    """A clause that says why its share is missing. Empty for a routine snapshot that found no free buffer."""
+    finite: bool = True
 
 
-# From the keeper to a worker.
+# From the supervisor to a worker.
 
 
 @dataclass(frozen=True)
-class Received:
-    name: str
+class Schedule:
+    """Take a snapshot at each step that is a multiple of `stride`: a power of two, or 0 for none."""
 
-
-@dataclass(frozen=True)
-class Save:
-    """Rank 0 takes a checkpoint at the next multiple of `stride`, a power of two. The others remember such steps."""
-
+    number: int
+    """A rank keeps to the highest that it has heard."""
     stride: int
-    number: int = 0
-    """A request is repeated until it is seen to be met, and counts once."""
+    deal: Deal
+    urgent: bool = False
+    """A checkpoint waits for the next one, so it must not be skipped for want of a free buffer."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The checkpoint that rank 0 waits for has been written, or has failed."""
+
+    key: Key
 
 
 @dataclass(frozen=True)
@@ -124,18 +152,14 @@ class GiveOwn:
 
 
 @dataclass(frozen=True)
-class Give:
-    """Answered with a `Snapshot`, or with `Written` if `to_storage`, or with a clause that says why not."""
+class Stage:
+    """After `Halt`: copy these parts of the live state. Answered with `Staged`, or with a clause that says why not."""
 
     key: Key
-    live: bool
+    updated: bool
+    parts: tuple[int, ...]
+    count: int
     timeout_s: float
-    to_storage: bool = False
-
-
-@dataclass(frozen=True)
-class GiveLast:
-    """Answered with the `Snapshot` that rank 0 took when its function returned, or with a clause that says why not."""
 
 
 # Answers.
@@ -147,12 +171,17 @@ class Standing:
     """Counts an update that has begun."""
     live: Key | None
     """The clean state in the live parameters, if any."""
-    kept: tuple[Key, ...]
     why: str
     """Why there is no clean state."""
     settles_in_s: float
     """How long it is worth waiting for this rank to reach a boundary."""
     size: int
+    updated: Key | None = None
+    """The last boundary, if the rank has since made all of one update and written nothing else."""
+    inexact: tuple[str, ...] = ()
+    """The tracked values that repeating that iteration on the updated weights may leave a little different."""
+    staged: tuple[Staged, ...] = ()
+    """Its latest messages of that kind, which may not have been sent, or may still be on their way."""
 
 
 @dataclass(frozen=True)
