@@ -2,24 +2,16 @@
 
 import contextlib
 import hashlib
-import io
 import json
-import pickle
 import re
-import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import pyarrow
-import torch
-
 from raywatch import files
-from raywatch.checkpoint.snapshot import LoaderState, Older, Own, Position, Snapshot, Written
+from raywatch.checkpoint.snapshot import Position
 from raywatch.checkpoint.storage import Storage
-from raywatch.checkpoint.tensors import to_arrays, to_tensors
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -27,7 +19,6 @@ RANKS = "ranks.pkl"
 UNFINISHED = "unfinished"
 """An empty file in a folder that is being written or deleted. Without it, no folder is taken for a leftover."""
 _OWN_NAME = re.compile(r"step-(\d{9,})-(?:[0-9a-f]{6}|rescue)-[0-9a-f]{6}")
-_CHUNK = 8 << 20
 
 
 class Damaged(Exception):
@@ -55,7 +46,9 @@ class Manifest:
         return sum(file["bytes"] for file in self.files.values())
 
 
-class Store:
+class CheckpointFolders:
+    """Every call blocks. The files in a folder are written and read by the nodes' stores."""
+
     def __init__(self, storage: Storage) -> None:
         self._filesystem = storage.filesystem
         self._root = f"{storage.path.rstrip('/')}/raywatch/checkpoints"
@@ -63,55 +56,30 @@ class Store:
     def path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def write(self, snapshot: Snapshot, attempt: str) -> Written:
-        """Writes the large files. They are no checkpoint until `commit`."""
-        began = time.monotonic()
-        name = f"step-{snapshot.position.step:09d}-{attempt}-{uuid.uuid4().hex[:6]}"
-        try:
-            files.write(self._filesystem, f"{self.path(name)}/{UNFINISHED}", b"")
-            written = {
-                f"{key}.pt": files.with_retries(partial(self._save, to_tensors(state), f"{self.path(name)}/{key}.pt"))
-                for key, state in snapshot.states.items()
-            }
-        except Exception:
-            self.delete(name)
-            raise
-        about = snapshot.position, snapshot.optimizers, snapshot.common
-        return Written(name, *about, written, time.monotonic() - began, snapshot.exact, snapshot.metrics)
+    def begin(self, step: int, attempt: str) -> str:
+        """Makes a folder for the nodes to write to, and returns its name. It is no checkpoint until `commit`."""
+        name = f"step-{step:09d}-{attempt}-{uuid.uuid4().hex[:6]}"
+        files.write(self._filesystem, f"{self.path(name)}/{UNFINISHED}", b"")
+        return name
 
-    def commit(self, written: Written, ranks: dict[int, Own], config: dict[str, str], serial: int) -> Manifest:
-        saved = {
-            "common": written.common,
-            "exact": written.exact,
-            "ranks": {rank: (own.state, own.seeds, own.loader and tuple(own.loader)) for rank, own in ranks.items()},
-            "large": {rank: dict(own.large) for rank, own in ranks.items() if own.large},
-            "older": {rank: tuple(own.older) for rank, own in ranks.items() if own.older},
-        }
-        content = pickle.dumps(saved, protocol=4)
-        listed = {**written.files, RANKS: {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}}
+    def commit(self, manifest: Manifest) -> None:
+        """Writes the manifest, if all its files are there."""
+        position = manifest.position._asdict()
         body = {
             "format": FORMAT,
-            "serial": serial,
-            "position": {
-                name: value for name, value in written.position._asdict().items() if value or name != "repeat"
-            },
-            "optimizers": written.optimizers,
-            "config": config,
-            "files": listed,
-            "metrics": written.metrics,
+            "serial": manifest.serial,
+            "position": {name: value for name, value in position.items() if value or name != "repeat"},
+            "optimizers": manifest.optimizers,
+            "config": manifest.config,
+            "files": manifest.files,
+            "metrics": manifest.metrics,
         }
-        folder = self.path(written.name)
-        try:
-            files.write(self._filesystem, f"{folder}/{RANKS}", content)
-            _check_sizes(listed, files.sizes(self._filesystem, folder))
-            manifest = json.dumps({**body, "sha256": _digest(body)}, indent=1)
-            files.write(self._filesystem, f"{folder}/{MANIFEST}", manifest.encode())
-        except Exception:
-            self.delete(written.name)
-            raise
+        folder = self.path(manifest.name)
+        _check_sizes(manifest.files, files.sizes(self._filesystem, folder))
+        text = json.dumps({**body, "sha256": _digest(body)}, indent=1)
+        files.write(self._filesystem, f"{folder}/{MANIFEST}", text.encode())
         with contextlib.suppress(OSError):
             self._filesystem.delete_file(f"{folder}/{UNFINISHED}")
-        return Manifest(written.name, serial, written.position, written.optimizers, config, listed, written.metrics)
 
     def manifests(self, on_damage: Callable[[str, str], None]) -> list[Manifest]:
         """The checkpoints whose files have the right sizes, newest first."""
@@ -150,27 +118,8 @@ class Store:
             f"Upgrade raywatch, or give the run another name"
         )
 
-    def verify(self, manifest: Manifest) -> None:
-        """Checks the hashes, in constant memory."""
-        for file in manifest.files:
-            files.with_retries(partial(self._read, manifest, file, keep=False))
-
-    def load(self, manifest: Manifest) -> Snapshot:
-        states = {}
-        for file in manifest.files.keys() - {RANKS}:
-            content = files.with_retries(partial(self._read, manifest, file))
-            states[file.removesuffix(".pt")] = to_arrays(torch.load(content, weights_only=True))
-        saved = pickle.load(files.with_retries(partial(self._read, manifest, RANKS)))
-        large, older = saved.get("large", {}), {rank: Older(*each) for rank, each in saved.get("older", {}).items()}
-        ranks = {
-            rank: Own(state, seeds, loader and LoaderState(*loader), large.get(rank, {}), older.get(rank))
-            for rank, (state, seeds, loader) in saved["ranks"].items()
-        }
-        about = manifest.optimizers, saved["common"]
-        return Snapshot(manifest.position, states, *about, ranks, saved.get("exact"), manifest.metrics)
-
-    def prune(self, replaced: list[Manifest], in_use: Callable[[str], bool]) -> None:
-        """Deletes these checkpoints, and the half-written folders that are no longer in use."""
+    def prune(self, replaced: list[Manifest]) -> None:
+        """Deletes these checkpoints, and all half-written folders. No write may be under way."""
         folders = self._folders()
         for manifest in replaced:
             folder, ours = self.path(manifest.name), [MANIFEST, *manifest.files, UNFINISHED]
@@ -183,7 +132,7 @@ class Store:
                     files.write(self._filesystem, f"{folder}/{UNFINISHED}", b"")
                 self.delete(manifest.name)
         for name, sizes in folders.items():
-            if _OWN_NAME.fullmatch(name) and _is_unfinished(sizes) and not in_use(name):
+            if _OWN_NAME.fullmatch(name) and _is_unfinished(sizes):
                 self.delete(name)
 
     def delete(self, name: str) -> None:
@@ -199,53 +148,6 @@ class Store:
             name, _, file = path.partition("/")
             folders.setdefault(name, {})[file] = size
         return folders
-
-    def _save(self, state: Any, path: str) -> dict:
-        with self._filesystem.open_output_stream(path, compression=None) as stream:
-            sink = _HashingSink(stream)
-            torch.save(state, sink)  # type: ignore[arg-type]
-            if sink.error is not None:
-                raise sink.error
-        return {"bytes": sink.size, "sha256": sink.hash.hexdigest()}
-
-    def _read(self, manifest: Manifest, file: str, keep: bool = True) -> io.BytesIO:
-        content, digest = io.BytesIO(), hashlib.sha256()
-        try:
-            with self._filesystem.open_input_stream(f"{self.path(manifest.name)}/{file}", compression=None) as stream:
-                while chunk := stream.read(_CHUNK):
-                    digest.update(chunk)
-                    if keep:
-                        content.write(chunk)
-        except FileNotFoundError as error:
-            raise Damaged(f"{file} is missing") from error
-        if digest.hexdigest() != manifest.files[file]["sha256"]:
-            raise Damaged(f"{file} does not match its hash")
-        content.seek(0)
-        return content
-
-
-class _HashingSink:
-    """Holds back an error, which torch.save would turn into one that hides the cause."""
-
-    def __init__(self, stream: pyarrow.NativeFile) -> None:
-        self._stream = stream
-        self.hash, self.size = hashlib.sha256(), 0
-        self.error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data)
-        for start in range(0, len(view), _CHUNK):
-            if self.error is None:
-                self.hash.update(view[start : start + _CHUNK])
-                try:
-                    self._stream.write(view[start : start + _CHUNK])
-                except OSError as error:
-                    self.error = error
-        self.size += len(view)
-        return len(view)
-
-    def flush(self) -> None:
-        """Closing the stream flushes it."""
 
 
 def _is_unfinished(sizes: dict[str, int]) -> bool:

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from pyarrow.fs import LocalFileSystem
+from raywatch.supervisor.snapshots.keeper import Keeper
 
 import raywatch
 from raywatch.checkpoint.snapshot import Written
@@ -32,7 +33,6 @@ from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link, ReadLeft
 from raywatch.messages.snapshots import Halt, Received
 from raywatch.node.left import read_left
-from raywatch.supervisor.snapshots.keeper import Keeper
 from raywatch.supervisor.snapshots.rescue import Deadlines
 from raywatch.worker import attachment as worker
 from raywatch.worker.objects.group import Group

@@ -1,80 +1,81 @@
-"""The controller's record of what only one rank knows: its seeds, its loader and its own state."""
+"""The supervisor's record of what only one rank knows: its seeds, its loader and its own state."""
 
-import threading
-import time
+import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from raywatch.checkpoint.snapshot import Key, Older, Own, Position, Snapshot
-from raywatch.messages.link import Ask, ReadLeft
-from raywatch.messages.snapshots import Compared, GiveOwn, Hello, Sample, Saving
+from raywatch.checkpoint.snapshot import Key, Older, Own, Position, Shard, Snapshot
+from raywatch.messages.snapshots import Compared, GiveOwn, Hello, Sample
 from raywatch.supervisor.snapshots.compare import alike_tensors, find_difference
-from raywatch.supervisor.snapshots.rescue import Deadlines, Haul, answers, ask_safely
+from raywatch.supervisor.snapshots.inventory import ShardInventory
+from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, answers, now, wait_for
+from raywatch.supervisor.timing import start_task
 
-OWN_STATE_TIMEOUT_S = 20.0
 _MOST_ROUNDS = 16
 
 
 class RankStates:
-    """For one attempt. Thread-safe."""
+    """For one attempt."""
 
     def __init__(
-        self, ask: Ask, world_size: int, start: Snapshot | None, emit: Callable[..., None], deadlines: Deadlines
+        self,
+        links: Sequence[RankLink],
+        start: Snapshot | None,
+        inventory: ShardInventory,
+        emit: Callable[..., None],
+        deadlines: Deadlines,
     ) -> None:
-        self._ask, self._world_size, self._emit, self._deadlines = ask, world_size, emit, deadlines
-        self._lock = threading.Lock()
-        self._saved = _as_started(start, world_size)
-        """Each rank's own state as it was last saved, large tensors included."""
+        self._links, self._inventory, self._emit, self._deadlines = links, inventory, emit, deadlines
+        self._world_size = len(links)
+        self._saved = _as_started(start, len(links))
+        """Each rank's own state as it was in the last snapshot, large tensors included."""
         self._rounds: dict[Key, dict[int, Own]] = {}
         """The latest boundaries of which every rank has sent a sample."""
         self._samples: dict[Key, dict[int, Sample]] = defaultdict(dict)
         self._hellos: dict[int, deque[Hello]] = defaultdict(lambda: deque(maxlen=4))
-        self._asked: dict[Key, dict[int, Future[Any]]] = {}
         self._alike: frozenset[str] = frozenset()
         self._drifted = False
         self.refusal: str | None = None
         """Why this attempt's state must not be saved."""
 
-    def receive(self, rank: int, message: Any) -> None:
-        """Takes every message from a worker."""
-        with self._lock:
-            if isinstance(message, Hello):
-                self._hellos[rank].append(message)
-            elif isinstance(message, Sample):
-                self._take_sample(rank, message)
-            elif isinstance(message, Saving):
-                oldest = message.writing or message.key
-                self._asked = {key: asked for key, asked in self._asked.items() if key >= oldest}
-                for stale in sorted(self._asked)[1:-1]:
-                    del self._asked[stale]
-                self._asked[message.key] = self._ask_all(message.key)
+    @property
+    def shards(self) -> set[Shard]:
+        return {shard for own in self._saved.values() for shard in own.large.values() if shard}
 
-    def for_checkpoint(self, position: Position, over: Callable[[], bool]) -> dict[int, Own] | None:
-        """Blocks. None if the checkpoint must not be committed."""
-        asked = dict(self._asked.get(position.key) or self._ask_all(position.key))
-        deadline = time.monotonic() + OWN_STATE_TIMEOUT_S
-        while not over() and time.monotonic() < deadline:
-            pending = wait(asked.values(), 0.05).not_done
+    def receive(self, rank: int, message: Any) -> None:
+        if isinstance(message, Hello):
+            self._hellos[rank].append(message)
+        elif isinstance(message, Sample):
+            self._take_sample(rank, message)
+
+    async def while_training(
+        self, position: Position, given: dict[int, Own], over: Callable[[], bool]
+    ) -> dict[int, Own] | None:
+        """Waits for the ranks that have not `given` theirs. None if the snapshot must not be used."""
+        request = GiveOwn(position.key)
+        asked = {rank: link.send(request) for rank, link in enumerate(self._links) if rank not in given}
+        deadline = now() + self._deadlines.own_state_s
+        while asked and not over() and now() < deadline:
+            await wait_for(asked.values(), 0.1)
             behind = [rank for rank, answer in answers(asked).items() if answer.behind]
-            if not pending and not behind:
+            if not behind and all(future.done() for future in asked.values()):
                 break
-            for rank in behind:
-                asked[rank] = ask_safely(self._ask, rank, GiveOwn(position.key))
-            time.sleep(0.02)
-        given = answers(asked)
-        owns = self._complete(position.key, {rank: answer.own for rank, answer in given.items()})
-        # A rank that trains on has forgotten this boundary. A later checkpoint will be exact, and this one is not.
-        forgotten = any(not answer.behind and not _is_exact(owns[rank]) for rank, answer in given.items())
+            await asyncio.sleep(0.02)
+            asked.update({rank: self._links[rank].send(request) for rank in behind})
+        found = answers(asked)
+        owns = await self._complete(position.key, {**given, **{rank: each.own for rank, each in found.items()}})
+        # A rank that trains on has forgotten this boundary. A later snapshot will be exact, and this one is not.
+        forgotten = any(not answer.behind and not _is_exact(owns[rank]) for rank, answer in found.items())
         return None if self.refusal or (forgotten and not position.final) else owns
 
-    def for_rescue(self, haul: Haul) -> dict[int, Own] | None:
-        """Blocks. None if the rescued state must not be used."""
-        key = haul.state.position.key
-        earlier = {rank: answer.own for rank, answer in answers(self._asked.get(key, {})).items()}
-        given = {rank: own for source in (earlier, haul.ranks) for rank, own in source.items() if own.state}
-        return None if self.refusal else self._complete(key, given)
+    async def after_fault(self, key: Key, given: dict[int, Own], answering: Sequence[int]) -> dict[int, Own] | None:
+        """None if the snapshot must not be used."""
+        found = await self._await(
+            {rank: self._links[rank].send(GiveOwn(key)) for rank in answering if rank not in given}
+        )
+        owns = await self._complete(key, {**given, **{rank: answer.own for rank, answer in found.items()}})
+        return None if self.refusal else owns
 
     def _take_sample(self, rank: int, sample: Sample) -> None:
         samples = self._samples[sample.key]
@@ -91,7 +92,7 @@ class RankStates:
             rank: each.own._replace(large=dict.fromkeys(each.own.large.keys() - alike))
             for rank, each in samples.items()
         }
-        for key in sorted(self._rounds.keys() - self._asked.keys())[:-_MOST_ROUNDS]:
+        for key in sorted(self._rounds)[:-_MOST_ROUNDS]:
             del self._rounds[key]
         if self.refusal is None and (difference := find_difference(samples, self._drifted)):
             if difference.fatal:
@@ -101,30 +102,36 @@ class RankStates:
                 self._emit("warning", key="drift", message=difference.message)
         for rank, each in samples.items():
             if each.waits or each.checksums or self.refusal:
-                ask_safely(self._ask, rank, Compared(sample.key, alike, self.refusal))
+                self._links[rank].send(Compared(sample.key, alike, self.refusal))
 
-    def _ask_all(self, key: Key) -> dict[int, "Future[Any]"]:
-        return {rank: ask_safely(self._ask, rank, GiveOwn(key)) for rank in range(self._world_size)}
-
-    def _complete(self, key: Key, given: dict[int, Own]) -> dict[int, Own]:
+    async def _complete(self, key: Key, given: dict[int, Own]) -> dict[int, Own]:
         """Every rank's own state: as it gave it, as it left it on its node, or as it last sent it here."""
         owns = {rank: own for rank, own in given.items() if own.state}
-        missing = [rank for rank in range(self._world_size) if rank not in owns]
-        left = self._await({rank: ask_safely(self._ask, rank, ReadLeft(key)) for rank in missing})
+        missing, live = [rank for rank in range(self._world_size) if rank not in owns], self._inventory.places().live
+        readable = (rank for rank in missing if self._links[rank].node in live)
+        left = await self._await({rank: start_task(self._read_left(self._links[rank], key)) for rank in readable})
         peer = min(owns, default=0)
-        older = {at for at, _ in left.values() if at != key}
-        peers = self._await({at: ask_safely(self._ask, peer, GiveOwn(at)) for at in older})
-        with self._lock:
-            for rank in missing:
-                at, own = left.get(rank, (None, None))
-                if own is not None and at != key and at in peers and peers[at].own.state:
-                    own = own._replace(older=Older(at[0], peers[at].own.state))
-                elif own is None or at != key:
-                    at, own = self._last_sent(rank, key, peer)
-                hellos = [each for each in self._hellos[rank] if each.key <= key and (at is None or each.key > at)]
-                owns[rank] = own._replace(seeds=hellos[-1].seeds) if hellos else own
-            self._saved = {rank: _aged(own, key[0], owns.get(peer)) for rank, own in owns.items()}
+        older = sorted({at for at, _ in left.values() if at != key}) if owns else ()
+        peers = await self._await({at: self._links[peer].send(GiveOwn(at)) for at in older})
+        for rank, own in (*owns.items(), *((rank, own) for rank, (_, own) in left.items())):
+            self._inventory.add(self._links[rank].node, filter(None, own.large.values()))
+        for rank in missing:
+            at, own = left.get(rank, (None, None))
+            if own is not None and at != key and at in peers and peers[at].own.state:
+                own = own._replace(older=Older(at[0], peers[at].own.state))
+            elif own is None or at != key:
+                at, own = self._last_sent(rank, key, peer)
+                large = {
+                    label: each if each and self._inventory.has([each]) else None for label, each in own.large.items()
+                }
+                own = own._replace(large=large)
+            hellos = [each for each in self._hellos[rank] if each.key <= key and (at is None or each.key > at)]
+            owns[rank] = own._replace(seeds=max(reversed(hellos), key=lambda each: each.key).seeds) if hellos else own
+        self._saved = {rank: _aged(own, key[0], owns.get(peer)) for rank, own in owns.items()}
         return owns
+
+    async def _read_left(self, link: RankLink, key: Key) -> tuple[Key, Own] | None:
+        return await self._inventory.call(link.node, lambda store: store.read_left(link.pid, key), self._patience_s())
 
     def _last_sent(self, rank: int, key: Key, peer: int) -> tuple[Key | None, Own]:
         saved = self._saved.get(rank, Own(None, {}, None))
@@ -139,10 +146,13 @@ class RankStates:
         large = {label: saved.large.get(label) for label in own.large}
         return at, own._replace(large=large, older=Older(at[0], other.state or b""))
 
-    def _await(self, futures: dict[Any, "Future[Any]"]) -> dict[Any, Any]:
-        large = max((sum(len(data or b"") for data in own.large.values()) for own in self._saved.values()), default=0)
-        wait(futures.values(), self._deadlines.left_s + large / self._deadlines.copy_bytes_per_s)
+    async def _await(self, futures: "dict[Any, asyncio.Future[Any]]") -> dict[Any, Any]:
+        await wait_for(futures.values(), self._patience_s())
         return answers(futures)
+
+    def _patience_s(self) -> float:
+        sizes = (sum(shard.size for shard in own.large.values() if shard) for own in self._saved.values())
+        return self._deadlines.store_s + max(sizes, default=0) / self._deadlines.copy_bytes_per_s
 
 
 def _is_exact(own: Own) -> bool:

@@ -1,167 +1,120 @@
-"""Gets the newest clean state out of the workers, any of which may be dead, stuck or silent."""
+"""Has the survivors of a fault take one more snapshot. Any of them may be dead, stuck or silent."""
 
-import time
-from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from raywatch.checkpoint.snapshot import Key, Own, Snapshot, Written
-from raywatch.messages.link import Ask
-from raywatch.messages.snapshots import Give, GiveOwn, Halt, Standing
+from raywatch.checkpoint.plan import deal_again
+from raywatch.checkpoint.snapshot import Deal, Key
+from raywatch.messages.snapshots import Halt, Stage, Staged, Standing
+from raywatch.supervisor.snapshots.rounds import Round
+from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, answers, now, wait_for
 
-Source = Literal["rescue", "kept_copy", "checkpoint", "nothing"]
-
-
-@dataclass(frozen=True)
-class Rescue:
-    step: int | None
-    """Where the next attempt starts. None if it starts afresh."""
-    source: Source
-    why: str
-    """A clause that says why steps are redone. Empty if the live state was rescued."""
-
-
-@dataclass(frozen=True)
-class Deadlines:
-    first_answer_s: float = 3.0
-    other_answers_s: float = 0.5
-    """After the first. The own state of a rank that misses it is read from its node."""
-    left_s: float = 2.0
-    """For that reading."""
-    blamed_s: float = 0.03
-    last_resort_s: float = 0.3
-    """For the blamed ranks, if nobody else has anything."""
-    settle_s: float = 10.0
-    copy_s: float = 3.0
-    copy_bytes_per_s: float = 50e6
-    write_s: float = 60.0
-    write_bytes_per_s: float = 10e6
-    last_write_s: float = 120.0
-    """How long storage is tried for a finished run's state, or three checkpoint intervals if that is less."""
-
-
-class Offer(NamedTuple):
-    key: Key
-    rank: int
-    live: bool
-    size: int
-
-
-class Haul(NamedTuple):
-    state: Snapshot | Written
-    live: bool
-    ranks: dict[int, Own]
-
-
-def ask_safely(ask: Ask, rank: int, request: Any) -> "Future[Any]":
-    try:
-        return ask(rank, request)
-    except Exception as error:
-        failed: Future[Any] = Future()
-        failed.set_exception(error)
-        return failed
-
-
-def answers(futures: dict[Any, "Future[Any]"]) -> dict[Any, Any]:
-    """What has come so far. A worker that has not called `track` answers None."""
-    done = {rank: f for rank, f in futures.items() if f.done() and not f.cancelled() and f.exception() is None}
-    return {rank: future.result() for rank, future in done.items() if future.result() is not None}
+NOBODY = "no healthy worker was left to take the state from"
+_TRIES = 3
+"""The one deadline of a rescue leaves time for this many copies, one after the other."""
 
 
 class Rescuer:
     """One rescue."""
 
-    def __init__(self, ask: Ask, ranks: Iterable[int], blamed: set[int], deadlines: Deadlines) -> None:
-        self._ask, self._ranks, self._blamed, self._deadlines = ask, sorted(ranks), blamed, deadlines
-        self._standings: dict[int, Standing] = {}
-        self._unanswered: dict[int, Future[Any]] = {}
+    def __init__(self, links: Sequence[RankLink], ranks: Iterable[int], blamed: set[int], deadlines: Deadlines) -> None:
+        self._links, self._ranks, self._blamed, self._deadlines = links, sorted(ranks), blamed, deadlines
+        self._unanswered: dict[int, asyncio.Future[Any]] = {}
+        self._copy_s = self._deadline = 0.0
+        self.standings: dict[int, Standing] = {}
         self.why = ""
+        """Why the live state could not be had."""
 
-    def run(self, patience_s: float, floor: Key, room: int) -> Haul | None:
-        """Looks for state from `floor` on. If it is larger than `room`, the donor writes it to storage."""
-        try:
-            self._settle(patience_s)
-            healthy = [rank for rank in self._standings if rank not in self._blamed]
-            whys = [self._standings[rank].why for rank in sorted(healthy) if self._standings[rank].live is None]
-            self.why = whys[0] if whys else "" if healthy else "no healthy worker was left to take the state from"
-            haul = self._take(self._offers(healthy, floor), room)
-            if haul is None:
-                late = {rank: future for rank, future in self._unanswered.items() if rank in self._blamed}
-                wait(late.values(), self._deadlines.blamed_s if healthy else self._deadlines.last_resort_s)
-                self._standings.update(answers(late))
-                haul = self._take(self._offers(self._blamed & self._standings.keys(), floor), room)
-            return haul
-        finally:
-            for rank in self._ranks:
-                ask_safely(self._ask, rank, Halt(even_if_dirty=True))
-
-    def _settle(self, patience_s: float) -> None:
+    async def halt(self, patience_s: float) -> None:
         """Halts the ranks, lets those behind catch up with the foremost, and waits while that can still happen."""
-        began = time.monotonic()
+        began, planned = now(), patience_s > 0
         target, target_at = 0, began
-        self._poll(self._ranks, Halt(target, planned=patience_s > 0), max(self._deadlines.first_answer_s, patience_s))
-        while True:
-            healthy = {rank: each for rank, each in self._standings.items() if rank not in self._blamed}
+        await self._poll(self._ranks, Halt(target, planned=planned), max(self._deadlines.first_answer_s, patience_s))
+        while healthy := self._healthy():
             keys = {each.live for each in healthy.values()}
-            if not healthy or (len(keys) == 1 and None not in keys):
-                return
-            now = time.monotonic()
-            foremost = max(each.step for each in healthy.values())
-            # A rank that is one update behind already has its gradients, and is about to use them.
-            if foremost > target:
-                target, target_at = foremost, now
-            behind = any(each.step < target for each in healthy.values()) and now < target_at + 0.1
-            moving = behind or any(each.settles_in_s > 0 for each in healthy.values())
-            if now > began + patience_s and not (moving and now < began + self._deadlines.settle_s):
-                return
-            time.sleep(min(0.05, 0.002 + (now - began) / 10))
-            self._poll(healthy, Halt(target, planned=patience_s > 0), self._deadlines.first_answer_s)
-
-    def _poll(self, ranks: Iterable[int], request: Any, timeout_s: float) -> None:
-        futures = self._gather(ranks, request, timeout_s)
-        for rank in futures:
-            self._standings.pop(rank, None)
-        self._standings.update(answers(futures))
-        self._unanswered.update({rank: future for rank, future in futures.items() if not future.done()})
-
-    def _gather(self, ranks: Iterable[int], request: Any, timeout_s: float) -> dict[int, "Future[Any]"]:
-        futures = {rank: ask_safely(self._ask, rank, request) for rank in ranks}
-        healthy = {rank: future for rank, future in futures.items() if rank not in self._blamed}
-        deadline = time.monotonic() + timeout_s
-        while not answers(healthy) and time.monotonic() < deadline:
-            if not (pending := [future for future in healthy.values() if not future.done()]):
+            if len(keys) == 1 and None not in keys:
                 break
-            wait(pending, deadline - time.monotonic(), FIRST_COMPLETED)
-        wait(healthy.values(), self._deadlines.other_answers_s)
-        wait([futures[rank] for rank in futures.keys() - healthy.keys()], self._deadlines.blamed_s)
-        return futures
+            # A rank that is one update behind already has its gradients, and is about to use them.
+            if (foremost := max(each.step for each in healthy.values())) > target:
+                target, target_at = foremost, now()
+            behind = any(each.step < target for each in healthy.values()) and now() < target_at + 0.1
+            moving = behind or any(each.settles_in_s > 0 for each in healthy.values())
+            if now() >= began + patience_s and not (moving and now() < began + self._deadlines.settle_s):
+                break
+            await asyncio.sleep(min(0.05, 0.002 + (now() - began) / 10))
+            await self._poll(healthy, Halt(target, planned=planned), self._deadlines.first_answer_s)
+        healthy = self._healthy()
+        self.why = next((each.why for each in healthy.values() if each.live is None), "" if healthy else NOBODY)
+        self._copy_s = self._deadlines.for_copy(max((each.size for each in healthy.values()), default=0))
+        self._deadline = now() + _TRIES * self._copy_s
 
-    def _offers(self, ranks: Iterable[int], floor: Key) -> list[Offer]:
-        offers = []
-        for rank in ranks:
-            standing = self._standings[rank]
-            if standing.live is not None and rank not in self._blamed and standing.live >= floor:
-                offers.append(Offer(standing.live, rank, True, standing.size))
-            offers += [Offer(key, rank, False, standing.size) for key in standing.kept if key > floor]
-        return sorted(offers, key=lambda offer: (offer.key, offer.live, -offer.rank), reverse=True)
+    async def hear_the_blamed(self) -> None:
+        """They may not have reported their share of the last snapshot."""
+        late = {rank: future for rank, future in self._unanswered.items() if rank in self._blamed}
+        await wait_for(late.values(), self._deadlines.blamed_s if self._healthy() else self._deadlines.last_resort_s)
+        self.standings.update(answers(late))
 
-    def _take(self, offers: list[Offer], room: int) -> Haul | None:
-        limits = self._deadlines
-        for offer in offers:
-            if offer.rank not in self._standings:
+    def offers(self, updated: bool) -> list[tuple[Key, list[int]]]:
+        """Each state that healthy ranks have live, with those ranks, the newest first."""
+        found: dict[Key, list[int]] = {}
+        for rank, standing in self._healthy().items():
+            if key := standing.updated if updated else standing.live:
+                found.setdefault(key, []).append(rank)
+        return sorted(found.items(), reverse=True)
+
+    async def stage(self, key: Key, updated: bool, ranks: list[int], deal: Deal) -> Round | None:
+        """The ranks copy side by side. Where one fails, the others take over its parts."""
+        staged, nodes = Round(key), [link.node for link in self._links]
+        hands = deal_again(deal, nodes, ranks)
+        while hands and (left_s := min(self._copy_s, self._deadline - now())) > 0:
+            requests = {rank: Stage(key, updated, hand, deal.count, 0.8 * left_s) for rank, hand in hands.items()}
+            futures = {rank: self._links[rank].send(request) for rank, request in requests.items()}
+            await self._collect(futures, staged, now() + left_s)
+            if any(staged.candidates()):
+                return staged
+            if not all(share.finite for share in staged.shares.values()):
+                break
+            given = answers(futures)
+            failed = [rank for rank in hands if not isinstance(given.get(rank), Staged) or given[rank].flaw]
+            if not failed and len(hands) > 1:  # The ranks have drifted apart, so one of them must copy it all.
+                hands = deal_again(deal, nodes, ranks[:1])
                 continue
-            copy_s = limits.copy_s + offer.size / limits.copy_bytes_per_s
-            write_s = limits.write_s + offer.size / limits.write_bytes_per_s if offer.size > room else 0
-            owns = self._gather(self._standings, GiveOwn(offer.key), limits.first_answer_s)
-            future = ask_safely(self._ask, offer.rank, Give(offer.key, offer.live, copy_s * 0.8, write_s > 0))
-            wait([future], copy_s + write_s)
-            state = answers({offer.rank: future}).get(offer.rank)
-            if isinstance(state, (Snapshot, Written)):
-                if offer.live:
-                    self.why = ""
-                return Haul(state, offer.live, {rank: answer.own for rank, answer in answers(owns).items()})
-            self.why = state or f"rank {offer.rank} failed while it handed over the state"
-            if state is None:
-                del self._standings[offer.rank]
+            for rank in reversed(failed):
+                said = given[rank].flaw if isinstance(given.get(rank), Staged) else given.get(rank)
+                self.why = said or f"rank {rank} failed while it handed over the state"
+            ranks = [rank for rank in ranks if rank not in (failed or hands)]
+            hands = deal_again(deal, nodes, ranks) if ranks else {}
+        self.why = staged.flaw or self.why
         return None
+
+    def end(self) -> None:
+        """Afterwards the workers make no more updates."""
+        for rank in self._ranks:
+            self._links[rank].send(Halt(even_if_dirty=True))
+
+    async def _collect(self, futures: "dict[int, asyncio.Future[Any]]", staged: Round, deadline: float) -> None:
+        """Once the snapshot is whole, a second copy is worth a short wait: it saves a transfer."""
+        while True:
+            staged.shares.update({rank: each for rank, each in answers(futures).items() if isinstance(each, Staged)})
+            if any(staged.candidates()):
+                deadline = min(deadline, now() + self._deadlines.other_answers_s)
+            if now() >= deadline or all(future.done() for future in futures.values()):
+                return
+            await wait_for(futures.values(), deadline - now(), first=True)
+
+    def _healthy(self) -> dict[int, Standing]:
+        return {rank: each for rank, each in sorted(self.standings.items()) if rank not in self._blamed}
+
+    async def _poll(self, ranks: Iterable[int], request: Halt, timeout_s: float) -> None:
+        futures = {rank: self._links[rank].send(request) for rank in ranks}
+        healthy = {rank: future for rank, future in futures.items() if rank not in self._blamed}
+        deadline = now() + timeout_s
+        while not answers(healthy) and now() < deadline and not all(each.done() for each in healthy.values()):
+            await wait_for(healthy.values(), deadline - now(), first=True)
+        await wait_for(healthy.values(), self._deadlines.other_answers_s)
+        await wait_for([futures[rank] for rank in futures if rank not in healthy], self._deadlines.blamed_s)
+        for rank in futures:
+            self.standings.pop(rank, None)
+        self.standings.update(answers(futures))
+        self._unanswered.update({rank: future for rank, future in futures.items() if not future.done()})

@@ -1,56 +1,51 @@
 """The last resort for a run that ends with state which storage has not taken: the driver's own disk."""
 
-import time
+import asyncio
 import uuid
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pyarrow.fs import LocalFileSystem
 
 from raywatch.checkpoint.snapshot import Snapshot
 from raywatch.journal.registry import home
-from raywatch.supervisor.snapshots.archive import FLUSH_TIMEOUT_S, Archive
+from raywatch.supervisor.snapshots.archive import Archive
+from raywatch.supervisor.snapshots.waiting import now
+from raywatch.supervisor.snapshots.writer import CheckpointWriter
 
 
-def insist(archive: Archive, snapshot: Snapshot, patience_s: float, result: tuple[Any, Any] | None) -> str | None:
-    """Blocks. Tries storage for `patience_s`. If that fails, returns a message that says where the state is instead."""
+async def insist(writer: CheckpointWriter, archive: Archive, snapshot: Snapshot, patience_s: float) -> bool:
+    """Tries storage for `patience_s`, and at least once. Says whether the snapshot is there."""
 
     def is_saved() -> bool:
-        return any(each and each.position.key >= snapshot.position.key for each in (archive.final, archive.newest))
+        stored = archive.final if snapshot.position.final else archive.newest
+        return stored is not None and stored.position.key >= snapshot.position.key
 
-    def write() -> None:
-        if not is_saved():
-            archive.commit(archive.store.write(snapshot, "rescue"), snapshot.ranks)
-
-    deadline = time.monotonic() + patience_s
-    while not is_saved():
-        archive.later(write)
-        if not archive.flush(FLUSH_TIMEOUT_S) or is_saved() or time.monotonic() > deadline:
+    idle, deadline = await writer.flush(), now() + patience_s
+    while idle and not is_saved():
+        writer.submit(snapshot, "rescue", lambda: None)
+        idle = await writer.flush()
+        if is_saved() or now() >= deadline:
             break
-        time.sleep(min(5.0, patience_s / 10))
-    if is_saved():
-        return None
+        await asyncio.sleep(min(5.0, patience_s / 10))
+    return is_saved()
+
+
+async def set_aside(
+    writer: CheckpointWriter, archive: Archive, snapshot: Snapshot, node: str, result: tuple[Any, Any] | None
+) -> str:
+    """Writes the snapshot on the driver's `node`, laid out as the run's own folder is. Returns what to tell the user."""
     run_path = archive.storage.path.rstrip("/")
-    problem = f"The state of step {snapshot.position.step:,} is not in storage: {archive.failure or 'it is silent'}."
+    problem = f"The state of step {snapshot.position.step:,} is not in storage: {writer.failure or 'it is silent'}."
     folder = home() / "unsaved" / f"{run_path.rpartition('/')[2]}-{uuid.uuid4().hex[:6]}"
+    local = archive.elsewhere(replace(archive.storage, filesystem=LocalFileSystem(), path=str(folder)))
     try:
-        path = _set_aside(archive, snapshot, folder, result)
+        manifest = await writer.write(snapshot, "rescue", local, on=node)
+        if result is not None:
+            await local.confirm_final(*result)
     except Exception as error:
         return f"{problem} Writing it to {folder} failed too ({error})."
+    path = local.folders.path(manifest.name)
     return (
         f"{problem} It is on the driver's disk, in {path}. To go on from it, copy all that is in {folder} to {run_path}"
     )
-
-
-def _set_aside(archive: Archive, snapshot: Snapshot, folder: Path, result: tuple[Any, Any] | None) -> str:
-    """`folder` is laid out as the run's own is."""
-    storage = replace(archive.storage, filesystem=LocalFileSystem(), path=str(folder))
-    local = Archive(storage, archive.config, lambda *_, **__: None)
-    local.serial = archive.serial
-    written = local.store.write(snapshot, "rescue")
-    local.commit(written, snapshot.ranks)
-    if result is not None:
-        local.newest = local.final
-        local.write_result(*result)
-    return local.store.path(written.name)

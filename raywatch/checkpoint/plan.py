@@ -1,0 +1,89 @@
+"""Pure decisions about shards: who copies which, where mirrors go, and what a run resumes from."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from raywatch.checkpoint.snapshot import Deal, Key, Shard, Snapshot
+
+Inventory = Mapping[str, Collection[str]]
+"""The names of the shards on each live node, the nodes to prefer first."""
+
+Fetches = dict[str, dict[Shard, tuple[str, ...]]]
+"""For each node, the shards that it lacks and where to get them."""
+
+_MOST_PARTS = 64
+"""Tensors are dealt whole, so more parts would hardly be smaller."""
+
+
+class RestorePlan(NamedTuple):
+    snapshot: Snapshot
+    fetches: Fetches
+
+
+def plan_restore(
+    snapshots: Iterable[Snapshot], inventory: Inventory, ranks: Sequence[str], stored: Key | None = None
+) -> RestorePlan | None:
+    """The newest complete snapshot, for ranks on these nodes. None if there is none as new as the `stored` one."""
+    complete = [each for each in snapshots if is_complete(each.shards, inventory)]
+    snapshot = max(reversed(complete), key=lambda each: each.moment, default=None)
+    if snapshot is None or (stored is not None and snapshot.position.key < stored):
+        return None
+    needs: dict[str, list[Shard]] = {node: [snapshot.layout, *snapshot.parts] for node in ranks}
+    for rank, node in enumerate(ranks):
+        if own := snapshot.ranks.get(rank):
+            needs[node] += filter(None, own.large.values())
+    holders = find_holders(snapshot.shards, inventory)
+    fetches = {
+        node: {shard: _rotated(holders[shard], turn) for shard in shards if node not in holders[shard]}
+        for turn, (node, shards) in enumerate(needs.items())
+    }
+    return RestorePlan(snapshot, {node: lacking for node, lacking in fetches.items() if lacking})
+
+
+def plan_mirrors(shards: Iterable[Shard], inventory: Inventory, staying: Sequence[str]) -> Fetches:
+    """Gives each shard a second holder, and at least one among the `staying` nodes."""
+    fetches: Fetches = {}
+    load: Counter[str] = Counter()
+    for shard, holders in find_holders(shards, inventory).items():
+        others = [node for node in staying if node not in holders]
+        if holders and others and (len(holders) == 1 or len(others) == len(staying)):
+            node = min(others, key=load.__getitem__)
+            load[node] += shard.size
+            fetches.setdefault(node, {})[shard] = holders
+    return fetches
+
+
+def deal_parts(ranks: Sequence[str], whole: bool = False) -> Deal:
+    """Gives each part to ranks on two nodes, if there are two. `ranks` has each rank's node."""
+    by_node: dict[str, list[int]] = {}
+    for rank, node in enumerate(ranks):
+        by_node.setdefault(node, []).append(rank)
+    sides: tuple[list[int], list[int]] = [], []
+    for together in by_node.values():
+        min(sides, key=len).extend(together)
+    count = 1 if whole else min(max(map(len, sides)), _MOST_PARTS)
+    hands = {rank: tuple(range(turn, count, len(side))) for side in sides for turn, rank in enumerate(side)}
+    return Deal(count, tuple(hands[rank] for rank in range(len(ranks))))
+
+
+def deal_again(deal: Deal, ranks: Sequence[str], survivors: Sequence[int]) -> dict[int, tuple[int, ...]]:
+    """Each survivor keeps its hand. A part that nobody has goes to a node with a buffer for it, if one can take it."""
+    hands = {rank: list(deal.hands[rank]) for rank in survivors}
+    for part in sorted(set(range(deal.count)).difference(*hands.values())):
+        had_it = {node for node, hand in zip(ranks, deal.hands, strict=True) if part in hand}
+        hands[min(survivors, key=lambda rank: (ranks[rank] not in had_it, len(hands[rank])))].append(part)
+    return {rank: tuple(sorted(hand)) for rank, hand in hands.items()}
+
+
+def find_holders(shards: Iterable[Shard], inventory: Inventory) -> dict[Shard, tuple[str, ...]]:
+    return {shard: tuple(node for node, names in inventory.items() if shard.name in names) for shard in shards}
+
+
+def is_complete(shards: Iterable[Shard], inventory: Inventory) -> bool:
+    return all(any(shard.name in names for names in inventory.values()) for shard in shards)
+
+
+def _rotated(nodes: tuple[str, ...], turn: int) -> tuple[str, ...]:
+    """So that the nodes which fetch do not all begin at the same holder."""
+    return nodes[turn % len(nodes) :] + nodes[: turn % len(nodes)]

@@ -1,0 +1,158 @@
+"""One attempt's snapshots: from the ranks' messages, or from a rescue, to complete ones."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from raywatch.checkpoint.plan import is_complete
+from raywatch.checkpoint.snapshot import Key, Position, Shard, Snapshot
+from raywatch.messages.snapshots import Save, Saved, Staged
+from raywatch.supervisor.snapshots.inventory import ShardInventory
+from raywatch.supervisor.snapshots.ranks import RankStates
+from raywatch.supervisor.snapshots.rescue import Rescuer
+from raywatch.supervisor.snapshots.rounds import Round, Rounds
+from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, wait_for
+from raywatch.supervisor.timing import spawn
+
+
+class AttemptSnapshots:
+    """Rounds are closed one at a time, in order. `on_round` hears of each, with its snapshot if that is complete."""
+
+    def __init__(
+        self,
+        number: int,
+        links: Sequence[RankLink],
+        start: Snapshot | None,
+        budget: float,
+        inventory: ShardInventory,
+        emit: Callable[..., None],
+        deadlines: Deadlines,
+        on_round: Callable[["AttemptSnapshots", Round, Snapshot | None], None],
+    ) -> None:
+        self.number, self.name, self.links = number, uuid.uuid4().hex[:6], links
+        self.nodes = {link.node for link in links}
+        self.start = start.position if start else Position()
+        self._inventory, self._deadlines, self._on_round = inventory, deadlines, on_round
+        self.rounds = Rounds(links, budget)
+        self._ranks = RankStates(links, start, inventory, emit, deadlines)
+        self._closing: list[Round] = []
+        self._closer: asyncio.Task[None] | None = None
+        self._released: set[tuple[Key, Save | None]] = set()
+        self._rescuing = False
+        self.over = False
+        self.final: Snapshot | str | None = "rank 0 did not hand it over"
+        """The state with which rank 0 returned, or why it cannot be had. None if it is not finite."""
+
+    @property
+    def trains(self) -> bool:
+        return not self.over and not self._rescuing
+
+    @property
+    def shards(self) -> set[Shard]:
+        """Those that must not be dropped yet."""
+        final = self.final.shards if isinstance(self.final, Snapshot) else ()
+        return self.rounds.shards.union(self._ranks.shards, final, *(each.shards for each in self._closing))
+
+    def receive(self, rank: int, message: Any) -> None:
+        if not isinstance(message, Staged):
+            self._ranks.receive(rank, message)
+        elif (message.key, message.save) in self._released:
+            self.links[0].send(Saved(message.key))
+        else:
+            self._inventory.add(self.links[rank].node, message.held)
+            self.close_later(self.rounds.add(rank, message))
+
+    def release(self, closed: Round) -> None:
+        """Rank 0 need no longer wait for this round's checkpoint."""
+        self._released.add((closed.key, closed.save))
+        self.links[0].send(Saved(closed.key))
+
+    def close_later(self, rounds: list[Round]) -> None:
+        self._closing += rounds
+        if self._closing and (self._closer is None or self._closer.done()):
+            self._closer = spawn(self._close_all())
+
+    async def settle(self) -> None:
+        """Waits for the rounds that are being closed."""
+        await wait_for([self._closer] if self._closer else [], self._deadlines.own_state_s)
+
+    async def rescue(
+        self, ranks: list[int], blamed: set[int], patience_s: float, safe: Callable[[], Key], step_s: float
+    ) -> tuple[Snapshot | None, str]:
+        """Returns the live state if it is newer than what is `safe`, and a clause that says why steps are redone."""
+        rescuer = Rescuer(self.links, ranks, blamed, self._deadlines)
+        try:
+            await rescuer.halt(patience_s)
+            self._rescuing = True
+            if not rescuer.offers(updated=False):
+                await rescuer.hear_the_blamed()
+            for rank, standing in sorted(rescuer.standings.items()):
+                for share in standing.staged:
+                    if share.key > safe() and share.save is not Save.FINAL:
+                        self.receive(rank, share)
+            await self.settle()
+            for each in self.rounds.take_all():  # They lack a share, which may have been copied twice.
+                if each.key > safe() and any(each.candidates()):
+                    self._on_round(self, each, await self._close_rescued(each, rescuer))
+            return await self._take_live(rescuer, safe, step_s), rescuer.why
+        finally:
+            self.over = True
+            rescuer.end()
+
+    async def _take_live(self, rescuer: Rescuer, safe: Callable[[], Key], step_s: float) -> Snapshot | None:
+        # Of one boundary, the clean state is the better: its iteration is not begun.
+        offers = [(key, not updated, ranks) for updated in (False, True) for key, ranks in rescuer.offers(updated)]
+        for key, clean, ranks in sorted(offers, reverse=True):
+            # State without a new step is not worth having. Saved at step 0, it would tie the run's name to the model.
+            if key <= safe() or key[0] <= self.start.step:
+                break
+            inexact = not clean and any(rescuer.standings[rank].inexact for rank in ranks)
+            if inexact and (key[0] - max(safe()[0], 0)) * step_s <= self._deadlines.exact_s:
+                continue
+            if staged := await rescuer.stage(key, not clean, ranks, self.rounds.deal):
+                for rank, share in staged.shares.items():
+                    self._inventory.add(self.links[rank].node, share.held)
+                if snapshot := await self._close_rescued(staged, rescuer):
+                    rescuer.why = "" if clean else rescuer.why
+                    return snapshot
+                rescuer.why = "the ranks' states differed" if self._ranks.refusal else "a survivor's node was lost too"
+        return None
+
+    async def _close_rescued(self, each: Round, rescuer: Rescuer) -> Snapshot | None:
+        self._closing.append(each)
+        try:
+            given = {rank: share.own for rank, share in each.shares.items()}
+            owns = await self._ranks.after_fault(each.key, given, sorted(rescuer.standings))
+            # A rank that has only just answered is on a live node, whatever the last heartbeat said.
+            view = self._inventory.view(also={self.links[rank].node for rank in rescuer.standings})
+            whole = (replace(found, ranks=owns) for found in each.candidates()) if owns else ()
+            return next((found for found in whole if is_complete(found.shards, view)), None)
+        finally:
+            self._closing.remove(each)
+
+    async def _close_all(self) -> None:
+        while self._closing:
+            each, snapshot = self._closing[0], None
+            try:
+                snapshot = await self._close(each)
+            finally:
+                self._closing.remove(each)
+                self._on_round(self, each, snapshot)
+
+    async def _close(self, each: Round) -> Snapshot | None:
+        snapshot = None
+        if candidates := list(each.candidates()):
+            given = {rank: share.own for rank, share in each.shares.items()}
+            if owns := await self._ranks.while_training(candidates[0].position, given, lambda: not self.trains):
+                await self._inventory.refresh()  # The snapshot before it is about to be dropped.
+                view = self._inventory.view(also=self.nodes if self.trains else ())
+                whole = (replace(found, ranks=owns) for found in candidates)
+                snapshot = next((found for found in whole if is_complete(found.shards, view)), None)
+        elif each.shows_drift(self.rounds.deal):
+            self.rounds.deal_whole()
+        if each.save is Save.FINAL:
+            finite = all(share.finite for share in each.shares.values())
+            self.final = snapshot or (each.flaw or self._ranks.refusal or "its node was lost" if finite else None)
+        return snapshot

@@ -1,0 +1,370 @@
+"""The supervisor's end of tracked state: which snapshots are kept, which are saved, and where an attempt starts."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from raywatch.checkpoint import settings
+from raywatch.checkpoint.folders import Manifest
+from raywatch.checkpoint.plan import RestorePlan, is_complete, plan_restore
+from raywatch.checkpoint.snapshot import Key, Position, Snapshot
+from raywatch.checkpoint.storage import Storage
+from raywatch.diagnose.words import duration
+from raywatch.messages.link import KnownFault
+from raywatch.messages.snapshots import Hello, Restored, Resume, Save, Say
+from raywatch.messages.stores import Stores
+from raywatch.supervisor.snapshots.archive import Archive
+from raywatch.supervisor.snapshots.attempt import AttemptSnapshots
+from raywatch.supervisor.snapshots.inventory import Places, ShardInventory
+from raywatch.supervisor.snapshots.kept import KeptSnapshots
+from raywatch.supervisor.snapshots.notes import Notes
+from raywatch.supervisor.snapshots.rescue import NOBODY
+from raywatch.supervisor.snapshots.rounds import Round
+from raywatch.supervisor.snapshots.unsaved import insist, set_aside
+from raywatch.supervisor.snapshots.waiting import Deadlines, InThread, RankLink, now
+from raywatch.supervisor.snapshots.writer import CheckpointWriter
+
+__all__ = ["Places", "RankLink", "Rescue", "Snapshots"]
+
+_LEAST_OVERDUE_S = 10.0
+_RESTART_S = 10.0
+"""A rescued snapshot's checkpoint waits this long for the restart, from which it would take CPU and network."""
+
+
+@dataclass(frozen=True)
+class Rescue:
+    step: int | None
+    """Where the next attempt starts. None if it starts afresh."""
+    source: Literal["rescue", "snapshot", "checkpoint", "nothing"]
+    why: str
+    """A clause that says why steps are redone. Empty if clean live state was rescued."""
+
+
+class Snapshots:
+    """It lives on the supervisor's loop, and holds no shard itself."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        config: dict | None,
+        budget: float,
+        emit: Callable[..., None],
+        stores: Stores,
+        places: Callable[[], Places],
+        in_thread: InThread,
+        deadlines: Deadlines | None = None,
+    ) -> None:
+        self._every_s, self._budget, self._emit = storage.checkpoint_every_s, budget, emit
+        self._deadlines = deadlines = deadlines or Deadlines()
+        self._inventory = ShardInventory(stores, places, deadlines)
+        self._archive = Archive(storage, settings.describe(config), emit, in_thread, deadlines.storage_s)
+        self.writer = CheckpointWriter(self._archive, self._inventory, emit, deadlines)
+        self._kept = KeptSnapshots(self._inventory, self._drop_unused)
+        self.writer.on_release = self._drop_unused
+        self._notes = Notes(emit)
+        self._attempt: AttemptSnapshots | None = None
+        self._newest_start = -1
+        self._step_s: float | None = None
+        self._save_due = self._rescue_due = math.inf
+        self._fresh_after = -math.inf
+        """Under a notice, a snapshot from before it is too old for the next checkpoint."""
+        self.tracked = False
+        self.global_batch_size: int | None = None
+
+    @property
+    def start_step(self) -> int:
+        return self._attempt.start.step if self._attempt else 0
+
+    @property
+    def leave_s(self) -> float:
+        """How long it takes to rescue the state, and to get it off the nodes that are leaving."""
+        if self._attempt is None:
+            return 0.0
+        rounds, places = self._attempt.rounds, self._inventory.places()
+        size = sum(rounds.sizes)
+        copy_s = 2 * (rounds.pause_s or size / 1e9)
+        if self._attempt.nodes - places.leaving:  # A replica stays, and can copy all of it.
+            return copy_s * min(rounds.deal.count, 2)
+        if places.seated - places.leaving:
+            return copy_s + 1.5 * size / self._inventory.bytes_per_s
+        return copy_s + 1.5 * (self.writer.last_write_s or size / 100e6)
+
+    async def begin_attempt(self, number: int, ranks: Sequence[RankLink]) -> Resume:
+        """Raises OSError if storage cannot be read, and KnownFault if no checkpoint can be used.
+
+        A start that was given up may still get here, late. It changes nothing, and raises.
+        """
+        first, nodes = self._attempt is None, [link.node for link in ranks]
+        self._newest_start = max(self._newest_start, number)
+        self._require_newest(number)
+        if self._attempt is None:
+            await self._archive.read_result()
+        else:
+            self._attempt.over = True
+        await self._inventory.refresh(also=nodes)
+        plan = self._plan(nodes)
+        if plan is None or self.writer.is_ahead_of(plan.snapshot):
+            await self.writer.flush()
+            plan = self._plan(nodes)
+        if plan is None and (chosen := await self._archive.choose(partial(self._load, nodes[0]))):
+            self._require_newest(number)
+            self._archive.newest, loaded = chosen
+            self._inventory.add(nodes[0], loaded.shards)
+            plan = plan_restore([loaded], self._inventory.view(also=nodes), nodes)
+            if first:
+                resuming = None if loaded.position.final else f"resuming from step {loaded.position.step:,}"
+                changes = settings.changes(chosen[0].config, self._archive.config)
+                self._notes.on_track = [note for note in (resuming, changes) if note]
+        self._require_newest(number)
+        return self._install(number, ranks, plan)
+
+    def receive(self, number: int, rank: int, message: Any) -> None:
+        attempt = self._attempt
+        if attempt is None or attempt.number != number:
+            return
+        if not self.tracked:
+            self.tracked = True
+            self._tend_stores(attempt)
+        self._notes.tracked()
+        match message:
+            case Restored(note):
+                self._notes.restored(note)
+            case Hello(_, _, global_batch_size):
+                self.global_batch_size = global_batch_size or self.global_batch_size
+            case Say(text, None):
+                self._notes.say(text)
+            case Say(text, key):
+                if key in ("checkpoint_write", "capture", "non_finite"):
+                    self.writer.failure = text
+                self._emit("warning", key=key, message=text)
+        if not attempt.over:
+            attempt.receive(rank, message)
+
+    def tick(self, step: int, step_s: float | None) -> None:
+        """Call it a few times a second, also between attempts."""
+        attempt, newest = self._attempt, self._archive.newest
+        if attempt is None or not self.tracked:
+            return
+        self._step_s = step_s or self._step_s
+        # In an evaluation, the epoch's last step has to wait.
+        if step <= (newest.position.step if newest else 0) + 1:
+            self.writer.saved_at = now()
+        under_way = attempt.trains and step > attempt.start.step
+        if under_way:
+            self._kept.forget_fallback()
+        self._tend_stores(attempt)
+        self._kept.mirror(attempt.nodes if attempt.trains else ())
+        if now() >= self._rescue_due or (under_way and self._rescue_due < math.inf):
+            self._save_newest("rescue")
+        urgent = self._save_if_due(attempt, step)
+        if attempt.trains:
+            attempt.close_later(attempt.rounds.take_late(step))
+            if self._step_s or urgent:
+                # While a checkpoint is read from one buffer, the other stays free for a rescue.
+                attempt.rounds.schedule(self._step_s or 1.0, urgent, suspended=self.writer.busy)
+
+    def save_now(self) -> None:
+        self._save_due, self._fresh_after = min(self._save_due, now()), now()
+
+    def needs(self, node: str) -> bool:
+        """Whether giving that node back could lose state that is not in storage yet."""
+        places, view, newest = self._inventory.places(), self._inventory.view(also=[node]), self._archive.newest
+        final = self._attempt.final if self._attempt and self._archive.final is None else None
+        unsaved = [each for each in self._kept.all if newest is None or each.position.key > newest.position.key]
+        others = {each: names for each, names in view.items() if each in places.seated - places.leaving - {node}}
+        wanted = self.writer.shards.union(*(each.shards for each in (*unsaved, final) if isinstance(each, Snapshot)))
+        held = [shard for shard in wanted if shard.name in view.get(node, ())]
+        return not is_complete(held, others) or self.writer.writes_on(node) or self._inventory.is_source(node)
+
+    def overdue(self) -> str | None:
+        """Says so, while steps have gone unsaved for three intervals."""
+        writer, stored, unsaved_s = self.writer, self._archive.newest, now() - self.writer.saved_at
+        interval_s = max(self._every_s, (writer.last_write_s or 0) + 2 * (self._step_s or 0))
+        if not self.tracked or unsaved_s < max(3 * interval_s, _LEAST_OVERDUE_S):
+            return None
+        newest = f"the newest is of step {stored.position.step:,}" if stored else "the run has none"
+        why = writer.failure or "storage is slow, or the loop has reached no point at which its state can be saved"
+        return f"no checkpoint has been written for {duration(unsaved_s)}, and {newest}: {why}"
+
+    def take_notes(self) -> list[str]:
+        return self._notes.take_restored()
+
+    def kept(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each kept checkpoint's path and metrics, the best or else the newest last."""
+        return [(self._archive.folders.path(each.name), dict(each.metrics or {})) for each in self._archive.kept]
+
+    def finished_result(self) -> tuple[Any, Any] | None:
+        """The metrics and return value with which the run last finished."""
+        return self._archive.result[1:] if self._archive.result else None
+
+    async def rescue(self, ranks: list[int], blamed: set[int], patience_s: float) -> Rescue:
+        """Takes the state from these ranks' live tensors, if it can. Afterwards they make no more updates."""
+        attempt, why = self._attempt, NOBODY
+        if attempt is not None and not attempt.over:
+            rescued, why = await attempt.rescue(ranks, blamed, patience_s, self._safe_key, self._step_s or 0.0)
+            if rescued is not None:
+                self._kept.add(rescued, rescued=True)
+            self._rescue_due = min(self._rescue_due, now() + _RESTART_S)
+            places = self._inventory.places()
+            if any(map(self.needs, places.leaving)):
+                self._kept.mirror((), at_once=True)
+                self._save_newest("rescue")
+        if plan := self._plan([]):
+            return Rescue(
+                plan.snapshot.position.step, "rescue" if plan.snapshot is self._kept.rescued else "snapshot", why
+            )
+        stored = self._archive.newest
+        return Rescue(stored.position.step, "checkpoint", why) if stored else Rescue(None, "nothing", why)
+
+    async def secure(self) -> None:
+        """Returns when the newest snapshot is in storage, or storage has refused it."""
+        if self._attempt is not None:
+            await self._attempt.settle()
+        if self._kept.unsaved(self._archive.newest) is not None:
+            self._save_newest("rescue")
+        await self.writer.flush()
+
+    async def finish(self, metrics: Any, return_value: Any) -> str | None:
+        """Every rank has returned. Returns the error's message if the run's state is not in storage."""
+        attempt, archive, writer = self._attempt, self._archive, self.writer
+        if not self.tracked or attempt is None:
+            return None
+        await attempt.settle()
+        attempt.over, final = True, attempt.final
+        if isinstance(final, str):
+            return f"The run finished, but its final state was not saved: {writer.failure or final}"
+        await writer.flush()
+        problem = None
+        if final and not await insist(writer, archive, final, min(self._deadlines.last_write_s, 3 * self._every_s)):
+            problem = await set_aside(writer, archive, final, self._inventory.places().home, (metrics, return_value))
+        attempt.final = None
+        if final:
+            self._kept.keep_only(None)
+        if problem is None:
+            try:
+                await archive.confirm_final(metrics, return_value)
+                await (writer.publish(archive.newest) if final and archive.newest else archive.prune())
+            except OSError as error:
+                self._emit("warning", key="result", message=f"the run's result could not be stored ({error})")
+        return problem
+
+    async def close(self) -> str | None:
+        """Ends the stores. Returns a message if the newest snapshot is not in storage."""
+        try:
+            if self._attempt is not None:
+                await self._attempt.settle()
+                self._attempt.over = True
+            await self.writer.flush()
+            snapshot = self._kept.unsaved(self._archive.newest)
+            if snapshot is None or await insist(self.writer, self._archive, snapshot, 0):
+                return None
+            return await set_aside(self.writer, self._archive, snapshot, self._inventory.places().home, None)
+        finally:
+            self._kept.keep_only(None)
+            self._attempt = None
+            self._inventory.end_all()
+
+    async def newest_checkpoint(self) -> str | None:
+        async def unread(manifest: Manifest) -> None:
+            """No store is left to check its hashes."""
+
+        await self.writer.flush()
+        newest = self._archive.final or self._archive.newest
+        with contextlib.suppress(KnownFault):
+            if newest is None and (chosen := await self._archive.choose(unread)):
+                newest = chosen[0]
+        return self._archive.folders.path(newest.name) if newest else None
+
+    def _plan(self, nodes: Sequence[str]) -> RestorePlan | None:
+        stored = self._archive.newest.position.key if self._archive.newest else None
+        return plan_restore(self._kept.all, self._inventory.view(also=nodes), nodes, stored)
+
+    def _safe_key(self) -> Key:
+        """The newest moment that the run could go on from without a rescue."""
+        plan, stored = self._plan([]), self._archive.newest
+        return (plan.snapshot.position if plan else stored.position if stored else Position()).key
+
+    def _require_newest(self, number: int) -> None:
+        if number < self._newest_start:
+            raise RuntimeError(f"attempt {number} was given up during its start")
+
+    async def _load(self, node: str, manifest: Manifest) -> Snapshot:
+        storage, folder = self._archive.storage, self._archive.folders.path(manifest.name)
+        timeout_s = self._deadlines.for_storage(manifest.size)
+        return await self._inventory.call(node, lambda store: store.load(storage, folder, manifest), timeout_s)
+
+    def _install(self, number: int, ranks: Sequence[RankLink], plan: RestorePlan | None) -> Resume:
+        start = plan.snapshot if plan else None
+        parts = self._budget, self._inventory, self._emit, self._deadlines, self._on_round
+        before, self._attempt = self._attempt, AttemptSnapshots(number, ranks, start, *parts)
+        if before is not None:
+            self._attempt.rounds.learn_from(before.rounds)
+        if start is None:
+            self._archive.newest = None
+        self._archive.abandon_final()
+        self._kept.keep_only(start)
+        self._inventory.sweep(self._wanted())
+        if plan is not None:
+            self._kept.deliver(plan.fetches)
+        self._notes.begin_attempt()
+        if self.writer.failure is None:
+            self.writer.saved_at = now()
+        self._save_due = min(self._save_due, now() + self._every_s)
+        self.tracked = self.tracked or start is not None
+        return Resume(self._attempt.name, self._attempt.rounds.deal, start)
+
+    def _on_round(self, attempt: AttemptSnapshots, closed: Round, snapshot: Snapshot | None) -> None:
+        waits = closed.save in (Save.BEST, Save.FINAL)
+        if attempt is not self._attempt:
+            return
+        if snapshot is not None and closed.save is not Save.FINAL:
+            self._kept.add(snapshot)
+            self._kept.mirror(attempt.nodes, at_once=attempt.trains)
+        if snapshot is not None and (closed.save or now() >= self._save_due):
+            self.writer.submit(snapshot, attempt.name, partial(self._on_written, attempt, closed) if waits else None)
+            self._save_due, self._rescue_due = now() + self._every_s, math.inf
+        elif closed.save:
+            self._save_due = min(self._save_due, now())
+            if waits:
+                attempt.release(closed)
+        if closed.flaw and snapshot is None and all(share.finite for share in closed.shares.values()):
+            self.writer.failure = closed.flaw
+        self._drop_unused()
+
+    def _on_written(self, attempt: AttemptSnapshots, closed: Round) -> None:
+        attempt.release(closed)
+        if attempt is not self._attempt:
+            self._archive.abandon_final()
+
+    def _save_if_due(self, attempt: AttemptSnapshots, step: int) -> bool:
+        """Returns whether a checkpoint waits for a new snapshot."""
+        if now() < self._save_due or self.writer.busy:
+            return False
+        snapshot = self._kept.unsaved(self._archive.newest)
+        fresh = self._kept.added_at > max(self._fresh_after, now() - self._every_s / 2)
+        # No boundary may come for long, as in an evaluation.
+        waited = now() - self._save_due > 2 + 4 * (self._step_s or 0) or not attempt.trains
+        if snapshot is not None and (fresh or waited or step <= snapshot.position.step + 1):
+            self._save_newest(attempt.name)
+            return False
+        return True
+
+    def _save_newest(self, attempt: str) -> None:
+        self._rescue_due = math.inf
+        if snapshot := self._kept.unsaved(self._archive.newest):
+            self.writer.submit(snapshot, attempt)
+            self._save_due = now() + self._every_s
+
+    def _tend_stores(self, attempt: AttemptSnapshots) -> None:
+        self._inventory.tend(() if attempt.over else attempt.nodes, attempt.rounds.sizes, self.needs)
+
+    def _wanted(self) -> set[str]:
+        shards = self.writer.shards.union(*(each.shards for each in self._kept.all))
+        return {shard.name for shard in (*shards, *(self._attempt.shards if self._attempt else ()))}
+
+    def _drop_unused(self) -> None:
+        if self._attempt is None or self._attempt.trains:  # Otherwise the next start does it, once it has its plan.
+            self._inventory.keep(self._wanted())

@@ -1,0 +1,127 @@
+"""Gathers the ranks' shares of each snapshot, and works out how often they should take one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from raywatch.checkpoint.plan import deal_parts
+from raywatch.checkpoint.snapshot import Deal, Key, Shard, Snapshot, stride_for
+from raywatch.messages.snapshots import Save, Schedule, Staged
+from raywatch.supervisor.snapshots.waiting import RankLink, now
+
+_LATE_S, _REPEAT_EVERY_S, _URGENT_S = 1.0, 5.0, 0.5
+_MESSAGES_S = 0.01
+"""What one snapshot's messages cost the machines that train."""
+_MESSAGES_PER_S, _MESSAGE_BYTES_PER_S = 100, 5e6
+"""What all ranks together may send to the supervisor."""
+
+
+@dataclass(eq=False)
+class Round:
+    """One snapshot, as far as the ranks have reported it."""
+
+    key: Key
+    shares: dict[int, Staged] = field(default_factory=dict)
+    passed_at: float | None = None
+    """When training was first seen to be well past it."""
+
+    @property
+    def save(self) -> Save | None:
+        return next((share.save for share in self.shares.values() if share.save), None)
+
+    @property
+    def flaw(self) -> str:
+        return next((share.flaw for _, share in sorted(self.shares.items()) if share.flaw), "")
+
+    @property
+    def shards(self) -> set[Shard]:
+        return {shard for share in self.shares.values() for shard in share.held}
+
+    def candidates(self) -> Iterator[Snapshot]:
+        """The descriptions whose shards have all been copied, rank 0's first."""
+        shards = self.shards
+        if all(share.finite for share in self.shares.values()):
+            described = (share.snapshot for _, share in sorted(self.shares.items()) if share.snapshot)
+            yield from (each for each in described if shards.issuperset(each.shards))
+
+    def shows_drift(self, deal: Deal) -> bool:
+        """Every rank has copied its hand, and yet the parts do not fit together."""
+        copiers = [self.shares.get(rank) for rank, hand in enumerate(deal.hands) if hand]
+        return all(each and each.held and each.finite for each in copiers) and not any(self.candidates())
+
+
+class Rounds:
+    """For one attempt."""
+
+    def __init__(self, links: Sequence[RankLink], budget: float) -> None:
+        self._links, self._budget = links, budget
+        self._open: dict[Key, Round] = {}
+        self._alone: set[tuple[Key, Save]] = set()
+        self.deal = deal_parts([link.node for link in links])
+        self.sizes: tuple[int, ...] = ()
+        self.pause_s = 0.0
+        self._own_bytes = 0
+        self._stride = 0
+        self._told, self._told_at = Schedule(0, 0, self.deal), now()
+
+    @property
+    def shards(self) -> set[Shard]:
+        return {shard for each in self._open.values() for shard in each.shards}
+
+    def add(self, rank: int, share: Staged) -> list[Round]:
+        """Returns the rounds that no more shares will come for, the oldest first."""
+        self.sizes, self._own_bytes = share.sizes or self.sizes, len(share.own.state or b"")
+        if share.save in (Save.BEST, Save.FINAL):
+            if (share.key, share.save) in self._alone:
+                return []
+            self._alone.add((share.key, share.save))
+            return [Round(share.key, {rank: share})]
+        shares = self._open.setdefault(share.key, Round(share.key)).shares
+        before = shares.get(rank)
+        if before is None or share.held or not before.held:
+            shares[rank] = replace(share, save=share.save or (before.save if before else None))
+        if len(shares) < len(self._links):
+            return []
+        self.pause_s = max(each.pause_s for each in shares.values()) or self.pause_s
+        return [self._open.pop(key) for key in sorted(self._open) if key <= share.key]
+
+    def take_late(self, step: int) -> list[Round]:
+        """The rounds that training has left behind, because a rank missed the schedule or its message was lost."""
+        for each in self._open.values():
+            if each.passed_at is None and step > each.key[0] + 2:
+                each.passed_at = now()
+        late = [key for key, each in self._open.items() if now() - (each.passed_at or now()) > _LATE_S]
+        return [self._open.pop(key) for key in sorted(late)]
+
+    def take_all(self) -> list[Round]:
+        return [self._open.pop(key) for key in sorted(self._open)]
+
+    def learn_from(self, earlier: "Rounds") -> None:
+        """A notice may come before this attempt has measured anything."""
+        self.sizes, self.pause_s = earlier.sizes, earlier.pause_s
+
+    def deal_whole(self) -> None:
+        self.deal = deal_parts([link.node for link in self._links], whole=True)
+
+    def schedule(self, step_s: float, urgent: bool, suspended: bool) -> None:
+        """Tells the ranks when to take snapshots, if that has changed or they may not have heard."""
+        ideal = stride_for(self._interval_s() / step_s)
+        # A change costs a snapshot if it reaches the ranks on both sides of a step, so it must be worth it.
+        if not ideal <= self._stride <= 2 * ideal:
+            self._stride = ideal
+        stride = max(2, stride_for(_URGENT_S / step_s)) if urgent else 0 if suspended else self._stride
+        told = self._told
+        if urgent and told.urgent:
+            stride = told.stride
+        if (stride, self.deal, urgent) != (told.stride, told.deal, told.urgent):
+            self._told = Schedule(told.number + 1, stride, self.deal, urgent)
+        elif now() - self._told_at < _REPEAT_EVERY_S:
+            return
+        self._told_at = now()
+        for link in self._links:
+            link.send(self._told)
+
+    def _interval_s(self) -> float:
+        pause_s = self.pause_s or sum(self.sizes) / self.deal.count / 5e9
+        # The check that the copy is finite takes about as long again, on another thread.
+        affordable_s = (2 * pause_s + _MESSAGES_S) / self._budget if self._budget else 1e9
+        return max(affordable_s, len(self._links) * max(1 / _MESSAGES_PER_S, self._own_bytes / _MESSAGE_BYTES_PER_S))
