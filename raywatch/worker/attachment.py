@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raywatch.messages.link import Link
-from raywatch.messages.snapshots import Compared, Give, GiveLast, GiveOwn, Halt, Received, Save
-from raywatch.worker.vault import Vault
+from raywatch.messages.snapshots import Halt, Schedule
+from raywatch.worker.rank import TrackedRank
 
 
 class AlreadyFinished(BaseException):
@@ -15,34 +15,32 @@ class AlreadyFinished(BaseException):
 
 @dataclass
 class Attachment:
+    """Exists before the function calls `track`, and keeps what the supervisor says until then."""
+
     link: Link
-    vault: Vault | None = None
+    rank: TrackedRank | None = None
     on_finish: Callable[[], None] | None = None
     halt: Halt | None = None
-    """A halt that came before the function called `track`."""
+    _schedule: Schedule | None = None
 
     def answer(self, request: Any) -> Any:
         if isinstance(request, Halt):
             self.halt = request
-        vault = self.vault
-        if vault is None:
-            return None
-        match request:
-            case Halt():
-                return vault.halt(request)
-            case GiveOwn(key):
-                return vault.own.answer(key)
-            case GiveLast():
-                return vault.give_last()
-            case Compared():
-                vault.checks.hear(request)
-            case Give():
-                return vault.give(request)
-            case Save():
-                vault.save(request)
-            case Received(name):
-                vault.saver.received(name)
-        return None
+        elif isinstance(request, Schedule) and (self._schedule is None or request.number > self._schedule.number):
+            self._schedule = request
+        return None if self.rank is None else self.rank.answer(request)
+
+    def reported(self, metrics: Mapping[str, Any], scored: bool) -> None:
+        if self.rank is not None:
+            self.rank.reported(metrics, scored)
+
+    def begin(self, rank: TrackedRank, on_finish: Callable[[], None]) -> None:
+        self.rank, self.on_finish = rank, on_finish
+        if self._schedule is not None:
+            rank.answer(self._schedule)
+        if self.halt is not None:
+            rank.answer(self.halt)
+        rank.begin()
 
 
 _attachment: Attachment | None = None
@@ -65,8 +63,8 @@ def answer(request: Any) -> Any:
 
 def reported(metrics: Mapping[str, Any], scored: bool) -> None:
     """Call on the training thread before each report, and with `scored` after it. A good score is then saved."""
-    if _attachment is not None and _attachment.vault is not None:
-        _attachment.vault.reported(metrics, scored)
+    if _attachment is not None:
+        _attachment.reported(metrics, scored)
 
 
 def finish() -> None:

@@ -14,7 +14,7 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import KnownFault, Link
 from raywatch.messages.snapshots import Compared, Sample, Say, Weights
-from raywatch.worker.fingerprints import checksum, has_norm, summarize
+from raywatch.worker.fingerprints import Reading, checksum, has_norm, summarize
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group, NotFinite
 from raywatch.worker.objects.optimizers import TrackedOptimizer
@@ -42,6 +42,8 @@ class Checks:
         self._not_finite: str | None = None
         self.writes_early = False
         """The loop has been seen to change weights between a boundary and the next update."""
+        self.writes_late = False
+        """Likewise between an update and the next boundary, and too sparsely for each step's samples."""
 
     @property
     def alike(self) -> frozenset[str]:
@@ -61,7 +63,7 @@ class Checks:
             try:
                 self._check(capture, own, waits, full, with_weights=full and not final and not (first and step))
             except NotFinite as error:
-                self.found_not_finite(step, error)
+                self.found_not_finite(error, step)
             except Exception as error:
                 self._link.send(Say(f"the tracked state could not be checked ({error!r}); training goes on", "checks"))
 
@@ -71,7 +73,7 @@ class Checks:
         if self._not_finite:
             raise KnownFault(self._not_finite, Cause.NON_FINITE, lasting=self._link.on_non_finite == "stop")
 
-    def found_not_finite(self, step: int, error: NotFinite) -> None:
+    def found_not_finite(self, error: NotFinite, step: int) -> None:
         """Any thread may call it."""
         message = f"at step {step:,}, {error}"
         if self._link.on_non_finite == "warn":
@@ -79,11 +81,17 @@ class Checks:
         else:
             self._not_finite = str(error)
 
-    def before_update(self) -> None:
+    def after_update(self, reading: Reading) -> None:
+        pass
+
+    def before_update(self) -> bool:
         """After a check, every value is looked at again. That finds a write too sparse for each step's samples."""
         if self._before is not None:
             (tensors, rows), self._before = self._before, None
-            self.writes_early |= not np.array_equal(summarize(tensors), rows, equal_nan=True)
+            if not self.writes_early and not np.array_equal(summarize(tensors), rows, equal_nan=True):
+                self.writes_early = True
+                return True
+        return False
 
     def hear(self, answer: Compared) -> None:
         with self._answered:

@@ -1,7 +1,9 @@
-"""Keeps a rank's own state of past boundaries, in memory and on its node."""
+"""Keeps a rank's own state of its last few boundaries, in memory and on its node."""
 
 import tempfile
+from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 from raywatch.checkpoint.snapshot import Key, Own
 from raywatch.checkpoint.tensors import label, to_bytes
@@ -9,16 +11,29 @@ from raywatch.messages.link import Link
 from raywatch.messages.snapshots import OwnAnswer, Say
 from raywatch.node.left import LargeValue, LeftFiles
 from raywatch.worker.fingerprints import checksum
-from raywatch.worker.marks import Mark, Marks
 from raywatch.worker.objects.group import Capture
+from raywatch.worker.staging import Stager
+
+REMEMBERED = 4
+"""So many of the latest boundaries, and as many of those at which a snapshot or a checkpoint may have been taken."""
+
+
+class Mark(NamedTuple):
+    """A boundary, with the rank's own state as it was there."""
+
+    key: Key
+    own: Own
+    large: dict[str, LargeValue]
 
 
 class OwnHistory:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    """The training thread adds and pins, and any thread may look up."""
+
+    def __init__(self, link: Link, stager: Stager) -> None:
+        self._link, self._stager = link, stager
         self._files = LeftFiles(link.folder or Path(tempfile.gettempdir()))
-        # A lone rank's state is of no use without the weights that die with it.
-        self.marks = Marks(self._files if link.folder and link.world_size > 1 else None, self._warn)
+        self._recent, self._pinned = deque[Mark](maxlen=REMEMBERED), deque[Mark](maxlen=REMEMBERED)
+        self._added = self._pins = 0
         self._large: dict[str, tuple[int, LargeValue]] = {}
         self._warned = False
 
@@ -30,16 +45,42 @@ class OwnHistory:
                 now = checksum(tensor)
                 unchanged = name in before and before[name][0] == now
                 self._large[name] = before[name] if unchanged else (now, self._files.keep_large(*to_bytes([tensor])))
-        self.marks.add(Mark(capture.position.key, own, {name: value for name, (_, value) in self._large.items()}))
+        mark = Mark(capture.position.key, own, {name: value for name, (_, value) in self._large.items()})
+        self._added += 1
+        self._leave(f"recent.{self._added % REMEMBERED}", mark)
+        self._recent.append(mark)
+
+    def pin(self) -> None:
+        """Remembers the newest boundary for longer."""
+        if self._recent and not (self._pinned and self._pinned[-1] is self._recent[-1]):
+            self._pins += 1
+            self._leave(f"pinned.{self._pins % REMEMBERED}", self._recent[-1])
+            self._pinned.append(self._recent[-1])
 
     def answer(self, key: Key) -> OwnAnswer:
-        newest = self.marks.newest  # first, so that a mark which comes meanwhile is not taken for forgotten
-        if mark := self.marks.find(key):
-            return OwnAnswer(mark.whole(), behind=False)
-        return OwnAnswer(Own(None, {}, None), behind=newest is None or newest.key < key)
+        """Puts the large values into the node's store."""
+        recent = self._recent.copy()
+        for mark in reversed([*self._pinned.copy(), *recent]):
+            if mark.key == key:
+                prefix = f"{self._link.resume.attempt}-rank{self._link.rank}"
+                large = {
+                    name: self._stager.keep_large(f"{prefix}-{value.path.name}", value.path.read_bytes())
+                    for name, value in mark.large.items()
+                }
+                return OwnAnswer(mark.own._replace(large=large), behind=False)
+        return OwnAnswer(Own(None, {}, None), behind=not recent or recent[-1].key < key)
 
-    def _warn(self, error: OSError) -> None:
-        if not self._warned:
-            self._warned = True
-            message = f"a rank's own state cannot be left on its node ({error}), so after a crash it may be older"
-            self._link.send(Say(message, "own_state"))
+    def before(self, key: Key) -> bytes | None:
+        """The small state of the last boundary of an earlier step."""
+        return next((mark.own.state for mark in reversed(self._recent.copy()) if mark.key[0] < key[0]), None)
+
+    def _leave(self, slot: str, mark: Mark) -> None:
+        if self._link.world_size == 1:  # a lone rank's state is of no use without the weights that die with it
+            return
+        try:
+            self._files.write(slot, *mark)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                message = f"a rank's own state cannot be left on its node ({error}), so after a crash it may be older"
+                self._link.send(Say(message, "own_state"))

@@ -1,0 +1,1 @@
+"""Epoch, batch and step loops that resume at the saved position."""

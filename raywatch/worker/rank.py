@@ -1,0 +1,267 @@
+"""A tracked rank in a run: passes the loops' events and the supervisor's requests to the parts that act on them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed
+
+from raywatch.checkpoint.scores import Reported
+from raywatch.checkpoint.side_stream import SideStream
+from raywatch.checkpoint.snapshot import LoaderState, Own, Position
+from raywatch.diagnose.phases import Phase
+from raywatch.messages.link import Link
+from raywatch.messages.snapshots import Compared, GiveOwn, Halt, Hello, Save, Saved, Say, Schedule, Stage, Staged
+from raywatch.worker.checks import Checks
+from raywatch.worker.data.cursor import Pass
+from raywatch.worker.objects.group import Capture, Group
+from raywatch.worker.outbox import Outbox
+from raywatch.worker.own import OwnHistory
+from raywatch.worker.rescue import Donor
+from raywatch.worker.resume import Resumption
+from raywatch.worker.snapshots import SnapshotTaker
+from raywatch.worker.staging import Stager
+from raywatch.worker.step_tracker import UPDATE_S, StepTracker
+from raywatch.worker.updates import Updates
+
+_REPEATING = "the fault came while the last attempt's last iteration was being repeated"
+
+
+class TrackedRank:
+    """`answer` is for the actor thread, and the rest for the training thread."""
+
+    def __init__(self, link: Link, group: Group, seeds: dict[str, int]) -> None:
+        """Restores the group, and replaces `seeds` by this rank's stored ones."""
+        self._link, self.group, self._seeds = link, group, seeds
+        self._resumption = resumption = Resumption(link, group, seeds)
+        self.start, self.has_stored_seeds = resumption.start, resumption.has_stored_seeds
+        self.world_size = link.world_size
+        self.advance, self.enter = link.progress.advance, link.progress.enter
+        self.restore_again, self.forget_snapshot = resumption.restore_again, resumption.forget
+        self.take_loader_state = resumption.take_loader_state
+        if group.devices:
+            group.side = SideStream(group.devices)
+        group.leftovers.follow_steps()
+        metrics = link.resume.snapshot.metrics if link.resume.snapshot else None
+        self._reported = reported = Reported(link.storage.score, link.storage.keep, metrics)
+        self.tracker, self._updates = StepTracker(self.start.step), Updates(group)
+        self.checks, stager = Checks(link, group, self.start.step), Stager(link, group)
+        self._own, self._outbox = OwnHistory(link, stager), Outbox(link, stager, self.checks.found_not_finite)
+        self.snapshots = SnapshotTaker(link, group, stager, self._outbox, self._own, reported)
+        self._donor = Donor(
+            link, group, self.tracker, self._updates, self.checks, stager, self._outbox, self._own, reported
+        )
+        self._boundary: Capture | None = None
+        """The last boundary, until an update begins. It outlasts the end of an epoch within an accumulation."""
+        self._size = self._measure()
+        self._said: set[str] = set()
+        self._told: tuple[dict[str, int], int | None] | None = None
+
+    def answer(self, request: Any) -> Any:
+        match request:
+            case Halt():
+                self.tracker.request_halt(request)
+                self.checks.halt()
+                self._outbox.release()
+                return self._donor.standing(request, self.snapshots.copying, self._size)
+            case Stage():
+                return self._donor.stage(request)
+            case GiveOwn(key):
+                return self._own.answer(key)
+            case Schedule():
+                self.snapshots.follow(request)
+            case Compared():
+                self.checks.hear(request)
+            case Saved(key):
+                self.snapshots.saved(key)
+        return None
+
+    def begin(self) -> None:
+        self._link.progress.track(self.start.step, self.start.epoch)
+        self._link.send(Hello(self.start.key, dict(self._seeds)))
+
+    def opened(self, data: Pass) -> None:
+        news = dict(self._seeds), data.global_batch_size
+        if news != self._told:
+            self._told = news
+            self._link.send(Hello(data.start._replace(inside=True).key, *news))
+        if data.note:
+            self.say(data.note)
+
+    def say(self, message: str, key: str | None = None) -> None:
+        if self._link.rank == 0 and message not in self._said:
+            self._said.add(message)
+            self._link.send(Say(message, key))
+
+    def boundary(self, position: Position, loader: LoaderState | None, save: bool = False) -> None:
+        """The state is clean here. `save`: an epoch's checkpoint has waited for this."""
+        if self._resumption.repeat is not None:
+            self.tracker.dirty(_REPEATING)
+            return
+        if (capture := self._capture(position, loader, at_edge=save)) is None:
+            return
+        first = position.step == self.start.step + 1
+        if first:  # an optimizer makes its tensors in its first step
+            self._size = self._measure()
+        if self._reported.to_save:
+            self._save_best(capture)
+        # A loop that writes before its update has no clean state to be taken later, so a halt needs a snapshot.
+        for_halt = self.checks.writes_early and self.tracker.halt is not None
+        if save:
+            self.snapshots.take(capture, save=Save.EPOCH)
+        elif for_halt:
+            self.snapshots.take(capture)
+        elif position.step > self.start.step:
+            self.snapshots.take_if_due(capture, first)
+        if self.checks.writes_early and not for_halt:
+            self.tracker.distrust()
+
+    def edge(self) -> None:
+        """The epoch's last batch comes, after which there may be no clean state for long."""
+        if (live := self.tracker.live) is not None and live.position.step > self.start.step:
+            self.snapshots.take(live)
+
+    def between_epochs(self, position: Position, loader: LoaderState | None) -> None:
+        self.group.refresh()
+        if (capture := self._capture(position, loader, at_edge=True)) is not None:
+            if self._reported.to_save:
+                self._save_best(capture)
+            self.snapshots.take(capture, save=Save.EPOCH)
+        self.dirty("the fault came between two epochs")
+
+    def before_update(self, name: str | None) -> None:
+        """`name` is the optimizer's. Where none is tracked, the whole iteration counts as the update."""
+        self._outbox.release()
+        if self._reported.to_save and self._boundary is not None:
+            self._save_best(self._boundary)  # the report came within an accumulation, so these are still its weights
+        if self.group.side is not None:
+            self.group.side.drain()  # the host runs ahead: the state is clean until the gradients have really come
+        if self.checks.before_update():
+            self.tracker.distrust()
+        if self.tracker.begin_update(UPDATE_S if name else 0.0):
+            self._boundary = None
+            self._reported.forget()
+            self.group.leftovers.begin_update()
+        if name and (repeat := self._resumption.repeat) and repeat.begun and not self.tracker.in_inner_step:
+            repeat.before_step(name)
+
+    def after_update(self, name: str, samples: int) -> None:
+        """`samples` counts the epoch's, up to and including this batch."""
+        tracker, step = self.tracker, None
+        if not tracker.in_inner_step:
+            if (repeat := self._resumption.repeat) and repeat.begun:
+                repeat.after_step(name)
+            elif self.world_size > 1 and (update := tracker.update) is not None:
+                step = self._updates.note(name, update.boundary, samples)
+                self.checks.after_update(step.reading)
+        tracker.end_update(step)
+
+    @property
+    def repeating(self) -> bool:
+        return self._resumption.repeat is not None and self._resumption.repeat.begun
+
+    def end_repeat(self) -> int:
+        """The rescued weights are in place afterwards. Returns how many of the epoch's samples they have seen."""
+        repeat, self._resumption.repeat = self._resumption.repeat, None
+        assert repeat is not None
+        repeat.end()
+        return repeat.samples
+
+    def dirty(self, why: str) -> None:
+        self._outbox.release()
+        self.checks.forget_boundary()
+        self.tracker.dirty(why)
+
+    def raised(self) -> None:
+        self._outbox.release()
+        self.tracker.interrupt()
+
+    def broke(self, unused: bool) -> None:
+        """`unused`: the loop broke off at once after the last boundary."""
+        live = self.tracker.live
+        self._outbox.release(broke_at=live.position.key if unused and live else None)
+        self.dirty("the fault came after a break out of the loop")
+
+    def gradients_left(self) -> None:
+        """A loop without a position has left gradients for a later update, so they are part of the state."""
+        self.group.leftovers.all_pending = True
+
+    def reported(self, metrics: Mapping[str, Any], scored: bool) -> None:
+        """Before a report, and with `scored` after it."""
+        if not scored:
+            self._reported.add(metrics)
+        elif self._reported.judge(decides=self._link.rank == 0) and (live := self.tracker.live) is not None:
+            self._save_best(live)
+
+    def loops_ended(self) -> None:
+        if self._link.rank == 0:
+            self.snapshots.save_newest_soon()
+
+    def finish(self, position: Position, loader: LoaderState | None) -> None:
+        self.snapshots.cancel_save()
+        self.group.refresh()
+        before, staged = self.enter(Phase.SAVING), None
+        if self._resumption.repeat is not None:
+            flaw = "the function returned before it had repeated the iteration in which it was interrupted"
+            staged = Staged(position.key, Own(None, {}, None), (), None, (), 0.0, Save.FINAL, flaw=flaw)
+        elif (capture := self._capture(position, loader, at_edge=True)) is None:
+            flaw = f"rank {self._link.rank} could not copy its tracked state"
+            staged = Staged(position.key, Own(None, {}, None), (), None, (), 0.0, Save.FINAL, flaw=flaw)
+        elif self._link.rank == 0:
+            staged = self.snapshots.save_alone(capture, Save.FINAL)
+        self.dirty("the fault came after the last step")
+        self.snapshots.flush(UPDATE_S)
+        self.checks.raise_findings()
+        if staged is not None:
+            self.snapshots.deliver(staged)
+        self.enter(before)
+
+    def _capture(self, position: Position, loader: LoaderState | None, at_edge: bool) -> Capture | None:
+        """Raises KnownFault if the run cannot go on from here."""
+        tracker = self.tracker
+        tracker.begin_capture()
+        if (update := tracker.update) is not None:
+            self._updates.end_iteration(update.steps)
+        try:
+            capture = self.group.capture(position)
+            own = Own(capture.own, self._seeds.copy(), loader)
+            self.checks.run(capture, own, at_edge)
+            self._own.add(capture, own, self.checks.alike)
+        except Exception as error:
+            self.snapshots.warn(position.step, error)
+            self._boundary = None
+            self.dirty("the tracked state could not be copied")
+            return None
+        self._boundary = capture
+        tracker.end_capture(capture)
+        self.checks.raise_findings()
+        return capture
+
+    def _save_best(self, capture: Capture) -> None:
+        self._reported.to_save = False
+        self._own.pin()
+        if self._link.rank == 0:
+            self.snapshots.save_best(capture)
+
+    def _measure(self) -> int:
+        try:
+            return self.group.size()
+        except Exception:
+            return 0  # the capture of the same state fails too, and warns
+
+
+class LoneRank:
+    """Stands for a `TrackedRank` outside a run, where nothing is saved."""
+
+    has_stored_seeds = repeating = False
+
+    def __init__(self) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.world_size = torch.distributed.get_world_size() if distributed else 1
+        self.start = Position(world_size=self.world_size)
+
+    def _ignore(self, *args: object) -> Any:
+        pass
+
+    advance = enter = restore_again = forget_snapshot = take_loader_state = opened = say = _ignore
+    boundary = edge = between_epochs = before_update = after_update = end_repeat = _ignore
+    dirty = raised = broke = gradients_left = loops_ended = finish = _ignore

@@ -1,0 +1,65 @@
+"""Puts the snapshot that an attempt starts from into the tracked objects."""
+
+from raywatch.checkpoint.snapshot import LoaderState, Own, Position
+from raywatch.diagnose.phases import Phase
+from raywatch.messages.link import Link
+from raywatch.messages.snapshots import Restored
+from raywatch.worker.objects.group import Group
+from raywatch.worker.objects.merge import describe_resize, own_state
+from raywatch.worker.repeat import RepeatedUpdate
+from raywatch.worker.restore import Values, open_snapshot
+
+
+class Resumption:
+    def __init__(self, link: Link, group: Group, seeds: dict[str, int]) -> None:
+        """Restores the group, and replaces `seeds` by this rank's stored ones."""
+        self._link, self._group = link, group
+        self._values: Values | None = None
+        self._own = Own(None, {}, None)
+        self.start = Position(world_size=link.world_size)
+        self.has_stored_seeds = False
+        """The seeds are from a later point of the run than the seeding that the function is about to do again."""
+        self.repeat: RepeatedUpdate | None = None
+        """Set until the weights of an `updated` snapshot have been put in place of the first update."""
+        if (snapshot := link.resume.snapshot) is None:
+            return
+        before = link.progress.enter(Phase.SAVING)
+        self._values = values = open_snapshot(link, snapshot)
+        link.progress.enter(before)
+        group.require_alike(values)
+        self.start, self._own = snapshot.position, snapshot.ranks.get(link.rank, self._own)
+        resized = link.world_size != self.start.world_size
+        if resized:  # a loader's state fits only its number of ranks
+            self._own = self._own._replace(loader=None)
+        notes = [describe_resize(group, values, link.world_size) if link.rank == 0 else "", self._restore(values)]
+        if snapshot.updated:
+            self.repeat = RepeatedUpdate(group, values, snapshot.update)
+            notes.append(self.repeat.note(self.start.step, resized) if link.rank == 0 else "")
+        for note in filter(None, notes):
+            link.send(Restored(note))
+        first = snapshot.ranks.get(0, self._own).seeds
+        seeds.update({name: value for name, value in first.items() if name.startswith("all ranks")})
+        seeds.update(self._own.seeds)
+        self.has_stored_seeds = bool(self._own.seeds)
+
+    def restore_again(self) -> None:
+        """Undoes what the code above the loop has done to the tracked objects, since it has now run twice."""
+        if self._values is None:
+            self._group.refresh()
+            return
+        self._restore(self._values)
+        self.forget()
+        if self.repeat is not None:
+            self.repeat.begin()
+
+    def forget(self) -> None:
+        self._values = None
+
+    def take_loader_state(self) -> LoaderState | None:
+        state, self._own = self._own.loader, self._own._replace(loader=None)
+        return state
+
+    def _restore(self, values: Values) -> str:
+        own, note = own_state(self._group, values, self._link.rank)
+        self._group.restore(values, own)
+        return note

@@ -1,0 +1,162 @@
+"""The state machine that knows when a rank's live state is clean, and that holds a halted rank before its update.
+
+    DIRTY ──► CAPTURING ──► CLEAN ──► UPDATING ◄──► UPDATED ──► CAPTURING …
+                                                       └──► INTERRUPTED
+
+Any state can become DIRTY. Only the training thread makes transitions.
+"""
+
+import threading
+import time
+from enum import Enum, auto
+from typing import NamedTuple
+
+from raywatch.messages.snapshots import Halt
+from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture
+from raywatch.worker.updates import OptimizerStep
+
+HALT_TIMEOUT_S = 6 * 3600.0
+UPDATE_S = 5.0
+"""How long a rescue waits for an optimizer's step or a capture that has begun."""
+AFTER_UPDATE_S = 0.15
+"""The most that it waits for the rest of an iteration, besides as long again as the optimizer's step took."""
+_LEAST_AFTER_UPDATE_S = 0.02
+
+
+class State(Enum):
+    DIRTY = auto()
+    """The user's code may be doing anything with the weights."""
+    CAPTURING = auto()
+    """At a boundary, whose small state is being captured."""
+    CLEAN = auto()
+    """The weights are as they were at the last boundary."""
+    UPDATING = auto()
+    """Inside an optimizer's step."""
+    UPDATED = auto()
+    """An optimizer has stepped, and the iteration has not ended."""
+    INTERRUPTED = auto()
+    """As UPDATED, but an exception has left the loop, so no boundary will come."""
+
+
+class Update(NamedTuple):
+    """The optimizers' steps since a boundary."""
+
+    boundary: Capture
+    steps: tuple[OptimizerStep, ...]
+
+
+class Status(NamedTuple):
+    state: State
+    step: int
+    """Counts an update that has begun."""
+    live: Capture | None
+    update: Update | None
+    why: str
+    """Why there is no `live`."""
+    settles_in_s: float
+
+
+class StepTracker:
+    def __init__(self, step: int) -> None:
+        self.state, self.step = State.DIRTY, step
+        self.live: Capture | None = None
+        """Set in CLEAN, and only there."""
+        self.halt: Halt | None = None
+        self._update: Update | None = None
+        self._why = "the fault came before the first step"
+        self._trusted = True
+        self._depth = 0
+        """An optimizer's step may run another's."""
+        self._began = self._ended = self._boundary_by = 0.0
+        self._after_update_s = float("inf")
+        self._lock = threading.Lock()
+        self._halt_changed = threading.Condition(self._lock)
+
+    def begin_capture(self) -> None:
+        now = time.monotonic()
+        if self.state is State.UPDATED:
+            self._after_update_s = now - self._ended
+        with self._lock:
+            self.state, self.live, self._boundary_by = State.CAPTURING, None, now + UPDATE_S
+
+    def end_capture(self, capture: Capture) -> None:
+        with self._lock:
+            self.state, self.live, self.step, self._trusted = State.CLEAN, capture, capture.position.step, True
+            self._boundary_by = 0.0
+            if not capture.events:  # A GPU may be stuck between the update and this boundary, with the host ahead.
+                self._update = None
+
+    def distrust(self) -> None:
+        """The loop is known to write weights before its update, so this boundary's state cannot be had later."""
+        self._trusted = False
+
+    def begin_update(self, expected_s: float = UPDATE_S) -> bool:
+        """Waits while the rank is halted. Returns whether this is the iteration's first optimizer step."""
+        with self._lock:
+            if self.halt is not None and not self._halt_changed.wait_for(self._may_update, HALT_TIMEOUT_S):
+                raise RuntimeError("raywatch halted this worker to move the run, and the move never came")
+            first = self.state is not State.UPDATING and self.state is not State.UPDATED
+            if first:
+                self.step, self._depth = self.step + 1, 0
+                self._update = self.live and Update(self.live, ())
+            self.state, self.live, self._why = State.UPDATING, None, "the fault came in the middle of an update"
+            self._depth += 1
+            self._began = time.monotonic()
+            self._boundary_by = self._began + expected_s
+        return first
+
+    @property
+    def in_inner_step(self) -> bool:
+        return self._depth > 1
+
+    @property
+    def update(self) -> Update | None:
+        """None if the state was not clean when the update began."""
+        return self._update
+
+    def end_update(self, step: OptimizerStep | None) -> None:
+        """Without `step`, the update cannot be offered to a rescue."""
+        if self.state is not State.UPDATING:
+            return
+        self._depth -= 1
+        if self._depth:
+            return
+        update, self._ended = self._update, time.monotonic()
+        usual_s = 2 * self._after_update_s + _LEAST_AFTER_UPDATE_S if step else float("inf")
+        with self._lock:
+            self.state, self._why = State.UPDATED, "the fault came between an update and the next batch"
+            self._update = update and step and Update(update.boundary, (*update.steps, step))
+            self._boundary_by = self._ended + min(self._ended - self._began + AFTER_UPDATE_S, usual_s)
+
+    def interrupt(self) -> None:
+        """An exception has left the loop. What is clean stays clean."""
+        if self.state is State.UPDATED:
+            with self._lock:
+                self.state, self._boundary_by = State.INTERRUPTED, 0.0
+        elif self.state is not State.CLEAN:
+            self.dirty(self._why)
+
+    def dirty(self, why: str) -> None:
+        with self._lock:
+            self.state, self.live, self._update, self._why, self._boundary_by = State.DIRTY, None, None, why, 0.0
+
+    def request_halt(self, request: Halt) -> None:
+        with self._lock:
+            self.halt = request
+            self._halt_changed.notify_all()
+
+    def status(self) -> Status:
+        with self._lock:
+            return Status(
+                self.state,
+                self.step,
+                self.live if self._trusted else None,
+                None if self.state is State.UPDATING else self._update,
+                WRITTEN_OUTSIDE if self.live else self._why,
+                max(0.0, self._boundary_by - time.monotonic()),
+            )
+
+    def _may_update(self) -> bool:
+        halt = self.halt
+        clean = self.state is State.CLEAN and self._trusted
+        return halt is None or not (halt.even_if_dirty or (clean and self.step >= halt.step))
