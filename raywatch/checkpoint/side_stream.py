@@ -1,13 +1,15 @@
 """Copies from a GPU whose compute stream may be stuck in a collective.
 
 Allocating, launching a kernel for the first time and waiting on the compute stream can all block behind the
-collective. So the stream and the pinned buffer exist beforehand, only plain memory copies are queued, and every wait
-polls an event against a deadline.
+collective. So the stream and the pinned buffer exist beforehand, only plain memory copies and the gathering of a few
+sample values are queued, and every wait polls an event against a deadline.
 """
 
+import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -41,7 +43,17 @@ class SideStream:
         for device in devices:
             warm_up = torch.zeros(1, device=device)
             self.drain()
-            self.copy(warm_up, torch.empty(1), time.monotonic() + 600)
+            with self.current():  # This leaves the stream some memory of its own, for samples.
+                sample = torch.cat([warm_up, warm_up])
+            self.copy(sample, torch.empty(2, device="cpu"), time.monotonic() + 600)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Queues this thread's kernels on the side streams. Only for small ones that training has launched before."""
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
 
     def adopt_thread(self) -> None:
         """The current device belongs to the thread. On one that has set none, CUDA would open a context on GPU 0."""

@@ -2,10 +2,10 @@
 
 import copy
 import ctypes
-from collections import Counter, defaultdict, deque
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,81 +14,52 @@ import torch
 
 from raywatch.checkpoint.side_stream import SideStream
 
+
+class Piece(bytes):
+    """A value that has been pickled already, as a piece of a `.pt` file's pickle."""
+
+
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
-_PLAIN = ATOMS | {torch.dtype, torch.device, torch.Size}
+_PLAIN = ATOMS | {torch.dtype, torch.device, torch.Size, Piece}
 _CONTAINERS = (dict, list, tuple, deque)
 
 Path = tuple[Any, ...]
 """A tracked name, and the keys and indices that lead to a value below it."""
 
 
-@dataclass(frozen=True)
-class Array:
-    """A tensor as a flat NumPy array of bytes, which Ray passes on without a copy whatever the dtype."""
-
-    data: np.ndarray
-    dtype: str
-    shape: tuple[int, ...]
-
-    @classmethod
-    def view(cls, tensor: torch.Tensor) -> "Array":
-        return cls(byte_view(tensor).numpy(), dtype_name(tensor.dtype), tuple(tensor.shape))
-
-    def tensor(self) -> torch.Tensor:
-        """A view. Write to it only if `data` is writable."""
-        dtype, data = getattr(torch, self.dtype), self.data
-        if not data.size:
-            return torch.empty(self.shape, dtype=dtype)
-        if not data.flags.writeable:  # torch would print a warning, though it is only going to read
-            interface = {**data.__array_interface__, "data": (data.ctypes.data, False)}
-            data = np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))
-        return torch.frombuffer(data, dtype=dtype).view(self.shape)
-
-    @cached_property
-    def target(self) -> torch.Tensor:
-        """A view for copies to be written to. Making one takes as long as copying 100 KB."""
-        with torch.inference_mode(False):
-            return self.tensor()
-
-    def __reduce__(self) -> tuple:
-        return Array, (self.data, self.dtype, self.shape)
+def from_bytes(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """A view, to be read only."""
+    if not len(data):
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    # torch would print a warning about memory that cannot be written, though it is only going to read.
+    array = np.frombuffer(data, np.uint8)
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    writable = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.frombuffer(writable, dtype=getattr(torch, dtype)).view(shape)
 
 
-class HostCopy:
-    """One copy of tensors to host memory. Tied tensors stay tied."""
+def copy_to_host(
+    sources: list[torch.Tensor], targets: list[torch.Tensor], side: SideStream | None, deadline: float
+) -> None:
+    """Of dense tensors. With a side stream, it does not wait for the compute stream."""
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        if side is None and sources and all(source.is_cpu for source in sources):
+            torch._foreach_copy_(targets, sources)
+            return
+        for source, target in zip(sources, targets, strict=True):
+            if side is not None and source.is_cuda:
+                side.copy(bare(source), target, deadline)
+            else:
+                target.copy_(source)
 
-    def __init__(self, side: SideStream | None, deadline: float, reuse: Any = None) -> None:
-        self._side, self._deadline = side, deadline
-        self._done: dict[int, tuple[torch.Tensor, Array]] = {}
-        # Writing over an old copy is several times faster than touching new pages.
-        self._spare: dict[tuple, list[Array]] = defaultdict(list)
-        for array in reversed(arrays(reuse)):
-            self._spare[array.dtype, array.shape].append(array)
 
-    def __call__(self, tensor: torch.Tensor) -> Any:
-        if _is_wrapper(tensor):
-            try:
-                return Array.view(torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()))
-            except Exception:  # It is pickled whole as well, and that is what a run resumes from.
-                return f"<{type(tensor).__name__}>"
-        if not is_dense(tensor):
-            return tensor.detach().to("cpu", copy=True)
-        if done := self._done.get(id(tensor)):
-            return done[1]
-        kind = dtype_name(tensor.dtype), tuple(tensor.shape)
-        spare = self._spare.get(kind)
-        array = spare.pop() if spare else Array(np.empty(tensor.nbytes, np.uint8), *kind)
-        source = bare(tensor)
-        if self._side is not None and tensor.is_cuda:
-            self._side.copy(source, array.target, self._deadline)
-        else:
-            array.target.copy_(source)
-        self._done[id(tensor)] = tensor, array
-        return array
-
-    def once(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A dense tensor's values for a moment's use. They take no memory from the old copy."""
-        return tensor if tensor.is_cpu else HostCopy(self._side, self._deadline)(tensor).tensor()
+def on_host(tensor: torch.Tensor, side: SideStream | None, deadline: float) -> torch.Tensor:
+    """A dense tensor's values on the CPU, for a moment's use."""
+    if tensor.is_cpu:
+        return tensor
+    target = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    copy_to_host([tensor], [target], side, deadline)
+    return target
 
 
 @cache
@@ -98,10 +69,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Its values are plain numbers in one block of memory."""
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or _is_wrapper(tensor))
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
+def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -140,6 +111,12 @@ def is_finite(tensor: torch.Tensor) -> bool:
     if not (is_dense(tensor) and tensor.is_floating_point()) or tensor.element_size() < 2 or not tensor.numel():
         return True
     return all(bound.isfinite() for bound in tensor.detach().aminmax())  # isfinite() would allocate a mask
+
+
+def all_finite(tensors: list[torch.Tensor]) -> bool:
+    """For dense tensors on the CPU. A sum is the quickest look, but may overflow where all values are finite."""
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1]
+    return all(math.isfinite(tensor.sum()) or is_finite(tensor) for tensor in floats)
 
 
 def rebuild(tree: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -189,10 +166,6 @@ def label(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
-def arrays(tree: Any) -> list[Array]:
-    return list({id(leaf): leaf for leaf in leaves(tree) if type(leaf) is Array}.values())
-
-
 def plain(tree: Any, to_host: Callable[[torch.Tensor], Any]) -> Any:
     """The tree in types that `torch.load(weights_only=True)` accepts. Any other object becomes its class's name."""
     if type(tree) in _PLAIN:
@@ -209,13 +182,3 @@ def plain(tree: Any, to_host: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf" and tree.dtype.isnative and tree.itemsize <= 8:
         return to_host(torch.from_numpy(tree.copy()))
     return f"<{type(tree).__name__}>"
-
-
-def to_tensors(tree: Any) -> Any:
-    views = {id(array): array.tensor() for array in arrays(tree)}
-    return rebuild(tree, lambda leaf: views.get(id(leaf), leaf))
-
-
-def to_arrays(tree: Any) -> Any:
-    dense = {id(leaf): Array.view(leaf) for leaf in leaves(tree) if isinstance(leaf, torch.Tensor) and is_dense(leaf)}
-    return rebuild(tree, lambda leaf: dense.get(id(leaf), leaf))

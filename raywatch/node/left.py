@@ -1,4 +1,4 @@
-"""The files in which a rank leaves its own state at every boundary, for its node's sentinel to read if it dies.
+"""The files in which a rank leaves its own state at every boundary, for its node's store to read if it dies.
 
 Their names end in the worker's process id, by which the sentinel deletes them. Nothing here imports torch.
 """
@@ -45,8 +45,8 @@ class LeftFiles:
         os.pwritev(self._slots[slot], [_HEADER.pack(len(record), zlib.crc32(record)), record], 0)
 
 
-def read_left(folder: Path, pid: int, key: Key) -> tuple[Key, Own] | None:
-    """The newest whole record from `key` or before."""
+def read_left(folder: Path, pid: int, key: Key) -> tuple[Key, Own, dict[str, Path]] | None:
+    """The newest whole record from `key` or before, and the file of each of its large values."""
     records = []
     for path in folder.glob(f"own-*-{pid}"):
         with contextlib.suppress(OSError, struct.error):
@@ -58,5 +58,5 @@ def read_left(folder: Path, pid: int, key: Key) -> tuple[Key, Own] | None:
     if not records:
         return None
     found, state, seeds, loader, files = max(records, key=lambda fields: fields[0])
-    large = {label: (folder / name).read_bytes() for label, name in files.items()}
-    return found, Own(state, seeds, loader and LoaderState(*loader), large)
+    large = {label: folder / name for label, name in files.items()}
+    return found, Own(state, seeds, loader and LoaderState(*loader)), large

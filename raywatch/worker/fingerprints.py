@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raywatch.checkpoint.tensors import HostCopy, bare, byte_view, is_dense
+from raywatch.checkpoint.tensors import bare, byte_view, is_dense
 
 _WATCHED_VALUES, _COMPARED_VALUES = 64, 8
 _COLUMNS = 1021
@@ -72,14 +72,6 @@ class Reading(NamedTuple):
     def written(self) -> bool:
         """torch counts no write through `.data`, and none by a fused optimizer."""
         return _versions(self.tensors) != self.versions or _addresses(self.tensors) != self.addresses
-
-    def differs_from(self, to_host: HostCopy) -> bool:
-        """Looks at the copies that `to_host` has made, so that it launches nothing on a GPU that may be stuck."""
-        for indices, before in self.samples:
-            now = torch.cat([diagonal(to_host(self.tensors[index]).tensor(), _WATCHED_VALUES) for index in indices])
-            if not torch.equal(byte_view(now), byte_view(to_host.once(before))):
-                return True
-        return False
 
 
 class WriteWatch:

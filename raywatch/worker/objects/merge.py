@@ -3,21 +3,39 @@
 import contextlib
 import reprlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raywatch.checkpoint.snapshot import Own, Snapshot
-from raywatch.checkpoint.tensors import Path, byte_view, is_dense, label
+from raywatch.checkpoint.snapshot import Own, Position
+from raywatch.checkpoint.tensors import Path, byte_view, from_bytes, is_dense, label
 from raywatch.diagnose.words import format_ranks
 from raywatch.worker.objects.basic import TrackedDict, TrackedModule
 from raywatch.worker.objects.group import Group
 from raywatch.worker.objects.optimizers import TrackedOptimizer
-from raywatch.worker.objects.pickles import Dump, Elsewhere, fill, from_bytes, loads
+from raywatch.worker.objects.pickles import Dump, Elsewhere, fill, loads
 
 _MOST_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Values:
+    """A `Snapshot` as one rank has opened it. Its tensors are views of the store's memory."""
+
+    position: Position
+    states: dict[str, Any]
+    """By tracked name, the state as `<name>.pt` has it."""
+    optimizers: dict[str, str]
+    common: bytes
+    ranks: Mapping[int, Own]
+    exact: bytes | None
+    metrics: Mapping[str, Any] | None
+    updated: bool
+    large: Mapping[str, memoryview]
+    """This rank's own large values, by their labels."""
 
 
 class _Absent:
@@ -32,11 +50,11 @@ class _Different:
     """A large tensor that is one rank's own, where only its being so matters."""
 
 
-def own_state(group: Group, snapshot: Snapshot, rank: int) -> tuple[dict[str, Any], str]:
+def own_state(group: Group, snapshot: Values, rank: int) -> tuple[dict[str, Any], str]:
     """The rank's own part of each tracked object, and what the user must be told of it."""
     own = snapshot.ranks.get(rank)
     if own is not None and own.state is not None and own.older is None:
-        return _load(own), ""
+        return _load(own, snapshot.large), ""
     tree, now = loads(snapshot.common), _current_ranks(snapshot)
     if own is None or own.state is None or own.older is None:
         # A model's statistics and an optimizer's settings are better copied than begun again.
@@ -48,7 +66,7 @@ def own_state(group: Group, snapshot: Snapshot, rank: int) -> tuple[dict[str, An
         lost = rank < snapshot.position.world_size
         return tree, f"rank {rank}'s own values were lost, so it has those that were alike on the others" * lost
     then = [_outline(own), loads(own.older.peer, on_device=False)]
-    paths, mine = list(dict.fromkeys([*_differing(then), *_differing(list(now.values()))])), _load(own)
+    paths, mine = list(dict.fromkeys([*_differing(then), *_differing(list(now.values()))])), _load(own, snapshot.large)
     # Sums that were reset a moment ago look alike too, so the user hears of what has changed since.
     in_dicts = (path for path in _differing([tree, then[1]]) if isinstance(group.objects.get(path[0]), TrackedDict))
     taken = [path for path in in_dicts if not any(path[: len(each)] == each for each in paths)]
@@ -61,7 +79,7 @@ def own_state(group: Group, snapshot: Snapshot, rank: int) -> tuple[dict[str, An
     return tree, f"rank {rank} left no state after step {own.older.step:,}: it has {', and '.join(parts)}" * bool(parts)
 
 
-def describe_resize(group: Group, snapshot: Snapshot, world_size: int) -> str:
+def describe_resize(group: Group, snapshot: Values, world_size: int) -> str:
     """What became of the values that a sum over the ranks may rest on. Call it before the group is restored."""
     before = snapshot.position.world_size
     if world_size == before:
@@ -89,17 +107,17 @@ def _is_copied(group: Group, path: Path) -> bool:
     return isinstance(group.objects.get(path[0]), (TrackedModule, TrackedOptimizer))
 
 
-def _current_ranks(snapshot: Snapshot) -> dict[int, Any]:
+def _current_ranks(snapshot: Values) -> dict[int, Any]:
     """The own states that are of the snapshot's step. Equal ones are there once."""
     current = {(own.state, *own.large): rank for rank, own in snapshot.ranks.items() if own.state and not own.older}
     return {rank: _outline(snapshot.ranks[rank]) for rank in current.values()}
 
 
-def _load(own: Own) -> dict[str, Any]:
+def _load(own: Own, large: Mapping[str, memoryview]) -> dict[str, Any]:
     def place(path: Path, tensor: Elsewhere) -> Any:
         if label(path) not in own.large or tensor.kind is None:
             return tensor
-        data, (dtype, shape) = own.large[label(path)], tensor.kind
+        data, (dtype, shape) = large.get(label(path)), tensor.kind
         if data is None or len(data) != torch.Size(shape).numel() * getattr(torch, dtype).itemsize:
             return _Lost
         return tensor.place(from_bytes(data, dtype, shape))

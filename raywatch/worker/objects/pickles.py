@@ -7,14 +7,13 @@ import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from raywatch.checkpoint.tensors import ATOMS, Array, Path, bare, dtype_name, is_dense, plain, to_bytes, walk
+from raywatch.checkpoint.tensors import ATOMS, Path, bare, dtype_name, from_bytes, is_dense, plain, to_bytes, walk
 
 _ALIGNMENT = 64
 _SIMPLE = ATOMS | {dict, list, tuple}
@@ -153,8 +152,8 @@ def span(tensor: Tensor) -> tuple[int, int]:
 class Elsewhere:
     """Stands for a large tensor, whose values are not in the pickle."""
 
-    place: Callable[[Tensor], Tensor]
-    """Makes the tensor, given its values."""
+    place: Callable[..., Tensor]
+    """Makes the tensor, given its values. If a second tensor is given and is laid out alike, that one is used."""
     kind: tuple[str, tuple[int, ...]] | None
     """Its dtype and shape."""
 
@@ -176,19 +175,25 @@ class _Unpickler(pickle.Unpickler):
             case ("class", module, name):
                 return _find_class(module, name)
             case ("elsewhere", device):
-                return Elsewhere(lambda values: self._place(values, device, None), None)
+                return Elsewhere(partial(self._place, device, None), None)
             case ("elsewhere", device, dtype, shape, layout):
-                return Elsewhere(lambda values: self._place(values, device, layout), (dtype, shape))
+                return Elsewhere(partial(self._place, device, layout), (dtype, shape))
         layout, device, dtype, shape, data = saved
-        return self._place(from_bytes(data, dtype, shape), device, None if layout == "tensor" else layout)
+        return self._place(device, None if layout == "tensor" else layout, from_bytes(data, dtype, shape))
 
-    def _place(self, values: Tensor, device: str, saved: tuple | None) -> Tensor:
+    def _place(self, device: str, saved: tuple | None, values: Tensor, present: Tensor | None = None) -> Tensor:
         wanted = self._on_device and device != "cpu"
         accelerator = torch.accelerator.current_accelerator(check_available=True) if wanted else None
         device = device if accelerator is not None and accelerator.type == device else "cpu"
+        layout = Layout(*saved) if saved else Layout(-1, values.nbytes, 0, values.stride(), False)
+        identity = saved, values.dtype, values.shape
+        if present is not None and layout.block not in self._blocks and _is_laid_out(present, values, device, layout):
+            write(present, values)
+            if saved is not None:
+                self._blocks[layout.block], self._made[identity] = present.untyped_storage(), present
+            return present
         if saved is None:
             return values.to(device, copy=True)
-        layout, identity = Layout(*saved), (saved, values.dtype, values.shape)
         if identity not in self._made:
             if layout.block not in self._blocks:
                 memory = torch.empty(layout.block_bytes, dtype=torch.uint8, device=device)
@@ -201,8 +206,10 @@ class _Unpickler(pickle.Unpickler):
         return self._made[identity]
 
 
-def from_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> Tensor:
-    return Array(np.frombuffer(data, np.uint8), dtype, shape).tensor()
+def _is_laid_out(tensor: Tensor, values: Tensor, device: str, layout: Layout) -> bool:
+    found = tensor.untyped_storage().nbytes(), span(tensor)[0], tensor.stride(), tensor.requires_grad
+    alike = (tensor.device.type, tensor.dtype, tensor.shape) == (device, values.dtype, values.shape)
+    return alike and found == layout[1:] and not tensor.is_inference()
 
 
 def write(target: Tensor, values: Tensor) -> None:

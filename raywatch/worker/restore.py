@@ -1,0 +1,122 @@
+"""Copies a snapshot out of the node's store into the tracked objects."""
+
+import operator
+from collections import Counter
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raywatch.checkpoint.layout import ObjectLayout, SnapshotLayout
+from raywatch.checkpoint.pt_pickle import decode
+from raywatch.checkpoint.snapshot import Snapshot
+from raywatch.checkpoint.tensors import Path, is_dense, leaves, walk
+from raywatch.diagnose.causes import Cause
+from raywatch.messages.link import KnownFault, Link
+from raywatch.node.store_client import open_shards
+from raywatch.worker.objects import leftovers
+from raywatch.worker.objects.basic import TrackedModule
+from raywatch.worker.objects.group import Group
+from raywatch.worker.objects.merge import Values, own_state
+from raywatch.worker.objects.optimizers import TrackedOptimizer
+from raywatch.worker.objects.pickles import Elsewhere, fill, is_plain, loads, write
+
+
+def open_snapshot(link: Link, snapshot: Snapshot) -> Values:
+    """Waits for the shards to reach this node. The store keeps them until the last tensor of the result has gone."""
+    own = snapshot.ranks.get(link.rank)
+    large = {label: shard for label, shard in own.large.items() if shard} if own else {}
+    try:
+        content, *views = open_shards(link.folder, [snapshot.layout, *snapshot.parts, *large.values()])
+    except OSError as error:
+        message = f"the state of step {snapshot.position.step:,} did not reach rank {link.rank}'s node: {error}"
+        raise KnownFault(message, Cause.NETWORK, lasting=False) from None
+
+    def record(within: ObjectLayout, key: str) -> memoryview:
+        found = within.records[key]
+        return memoryview(bytearray(found)) if isinstance(found, bytes) else views[found[0]][found[1] :][: found[2]]
+
+    layout = SnapshotLayout.from_bytes(content)
+    with torch.inference_mode(False):
+        states = {name: decode(each.pickled, partial(record, each)) for name, each in layout.objects.items()}
+    about = snapshot.optimizers, snapshot.common, snapshot.ranks, layout.exact, snapshot.metrics, snapshot.updated
+    return Values(snapshot.position, states, *about, dict(zip(large, views[len(snapshot.parts) :], strict=True)))
+
+
+def require_alike(group: Group, values: Values) -> None:
+    """Raises ValueError if the snapshot is of another model."""
+    saved = [name for name in values.states if name != leftovers.NAME]
+    found = [f"{name} was not tracked before" for name in group.names if name not in saved]
+    found += [f"{name} is no longer tracked" for name in saved if name not in group.names]
+    for name in (name for name in group.names if name in saved):
+        before, now = values.optimizers.get(name), group.classes.get(name)
+        if before != now:
+            found.append(f"{name} was {before or 'no optimizer'} and is now {now or 'no optimizer'}")
+        else:
+            found += [f"{name}: {what}" for what in group.objects[name].differences(values.states[name])]
+    if found:
+        more = f"; and {len(found) - 10} more" if len(found) > 10 else ""
+        raise ValueError(
+            f"This run's checkpoint (step {values.position.step:,}) is of another model: {'; '.join(found[:10])}"
+            f"{more}. Nothing was overwritten. Give the run another name with RunConfig(name=...)"
+        )
+
+
+def restore(group: Group, values: Values, rank: int) -> str:
+    """Restores every tracked object. Returns what the user must be told of the rank's own state."""
+    own, note = own_state(group, values, rank)
+    modules = {name: each for name, each in group.objects.items() if isinstance(each, TrackedModule)}
+    recast = any(each.has_other_dtypes(values.states[name]) for name, each in modules.items())
+    shared = _shared(group, values)
+    for name, each in group.objects.items():
+        if name in own:
+            mine = fill(own[name], lambda path, tensor: tensor.place(_saved(values, path)), (name,))
+            (each.restore_recast if recast else each.restore)(mine, shared.get(name))
+    group.refresh()
+    return note
+
+
+def restore_update(group: Group, values: Values) -> None:
+    """Restores only the parameters and the optimizers' state, in place."""
+    for name, shared in _shared(group, values).items():
+        each = group.objects[name]
+        if isinstance(each, TrackedModule):
+            with torch.no_grad():
+                for key, parameter in each.shared().items():
+                    write(parameter, shared[key]) if is_dense(parameter) else parameter.copy_(shared[key])
+        else:
+            groups = list(each.target.param_groups)  # Loading makes new ones, and the loop may hold these.
+            each.restore(each.own(), shared)
+            each.target.param_groups[:] = groups
+
+
+def _saved(values: Values, path: Path) -> Tensor:
+    return reduce(operator.getitem, path, values.states)
+
+
+def _optimizer_tensors(group: Group) -> dict[Path, Tensor]:
+    """Those that share their memory with no other, and with no parameter."""
+    states = {name: each.shared() for name, each in group.optimizers.items()}
+    found = {path: leaf for path, leaf in walk(states) if type(leaf) is Tensor and is_plain(leaf)}
+    parameters = (parameter for each in group.optimizers.values() for parameter in each.parameters())
+    others = [leaf for leaf in (*leaves(states), *parameters) if isinstance(leaf, Tensor) and is_dense(leaf)]
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in others)
+    return {path: tensor for path, tensor in found.items() if users[tensor.untyped_storage().data_ptr()] == 1}
+
+
+def _shared(group: Group, values: Values) -> dict[str, Any]:
+    """Each module's parameters, as views of the store, and each optimizer's state, in memory of its own."""
+    present = _optimizer_tensors(group)  # These take the values in place, which needs no fresh memory.
+
+    def place(path: Path, tensor: Elsewhere) -> Tensor:
+        return tensor.place(_saved(values, path), present.get(path))
+
+    exact = fill(loads(values.exact), place) if values.exact else {}
+    shared = {}
+    for name, each in group.objects.items():
+        if isinstance(each, TrackedModule):
+            shared[name] = {**values.states[name], **exact.get(name, {})}
+        elif isinstance(each, TrackedOptimizer):
+            shared[name] = exact.get(name) or each.own_copy(values.states[name])
+    return shared

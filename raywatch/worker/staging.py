@@ -1,0 +1,307 @@
+"""Copies a rank's share of a snapshot into its node's store."""
+
+import contextlib
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raywatch.checkpoint.side_stream import wait_for
+from raywatch.checkpoint.snapshot import Own, Shard, Snapshot
+from raywatch.checkpoint.tensors import all_finite, copy_to_host, label, on_host, to_bytes
+from raywatch.messages.link import Link
+from raywatch.messages.snapshots import Staged
+from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES
+from raywatch.node.store_client import Buffer, StoreClient
+from raywatch.worker.fingerprints import Reading, WriteWatch, diagonal
+from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, NotFinite, Spoilt
+from raywatch.worker.parts import Arrangement, Block, Layout, LayoutWriter, LiveState, digest
+from raywatch.worker.unchanged import Unchanged, frozen_parameters
+
+ROUTINE_S = 2.0
+"""How long training waits for the store's answer, for a snapshot that it can do without."""
+STORE_S = 60.0
+"""How long it waits for the store to come up or to answer, for one that it cannot."""
+_SAMPLED_VALUES = 32
+_REMEMBERED = 256
+"""So many shards back, one can still be checked or discarded."""
+
+
+class Stager:
+    """One for each tracked rank. Make it on the training thread; any thread may call it."""
+
+    def __init__(self, link: Link, group: Group) -> None:
+        self._link, self._group = link, group
+        self._store = StoreClient(link.folder, link.resume.attempt, link.rank)
+        self._training_thread = threading.get_ident()
+        self._lock = threading.Lock()
+        self._frozen, self._still = Unchanged(), Unchanged()
+        self._watch = WriteWatch()
+        self._arranged: dict[int, tuple[Arrangement, LayoutWriter, dict[int, list[tuple[str, str]]]]] = {}
+        self._unchecked: dict[str, list[tuple[tuple[str, str], Tensor]]] = {}
+        """The copied weights of each shard that has not been found finite yet."""
+        self._uses: Counter[str] = Counter()
+        """In how many `Staged` each shard is that belongs to one snapshot alone."""
+
+    def stage(
+        self,
+        capture: Capture,
+        own: Own,
+        parts: tuple[int, ...],
+        count: int,
+        *,
+        needed: bool,
+        alone: bool = False,
+        updated: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+        timeout_s: float,
+    ) -> Staged:
+        """The caller sees to it that no update runs meanwhile. Unless it is `needed`, the copy may be skipped.
+
+        Raises Spoilt, TimeoutError, or OSError if the node has no room even on disk.
+        """
+        deadline, group = time.monotonic() + timeout_s, self._group
+        training = threading.get_ident() == self._training_thread
+        if group.side is not None and not training:
+            group.side.adopt_thread()
+        for event in capture.events:
+            wait_for(event, deadline)
+        with self._locked(deadline):
+            began, live = time.monotonic(), LiveState(group, capture)
+            frozen = frozen_parameters(group, live)
+            samples = self._sample(live.tensors, deadline) if parts or frozen else []
+            # A kernel that is launched beside a stuck collective may never run.
+            can_read = training or group.side is None
+            look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, can_read=can_read)
+            # All ranks must take the same parameters for frozen, so they all begin to watch them at one moment.
+            sums = look(self._frozen, frozen, may_add=not alone, thorough=needed)
+            if 0 in parts:
+                large = {path: index for index, path in live.paths.items() if index >= live.replicated}
+                sums |= look(self._still, large, may_add=True, thorough=needed)
+            arrangement, writer, weights = self._arrange(live, sums, count)
+            blocks = arrangement.blocks
+            staged = Staged(
+                capture.position.key, own, (), None, tuple(each.size for each in blocks), 0.0, None, updated
+            )
+            if not parts:
+                return replace(staged, held=self._find_large(own, needed, deadline))
+            moment = "-".join([self._link.resume.attempt, *map(str, map(int, (*staged.key, updated)))])
+            moment += f"-by{self._link.rank}" * alone
+            shards = self._name(moment, arrangement, live, samples, sums, own)
+            mine = {shard: block for shard, block in zip(shards, blocks, strict=True) if block.part in parts}
+            if training and not alone:
+                self._store.want(
+                    [block.size for block in mine.values() if not block.lasting and block.size > SMALL_BYTES],
+                    [block.size for block in mine.values() if block.lasting and block.size > SMALL_BYTES],
+                )
+            to_host = partial(on_host, side=group.side, deadline=deadline)
+            try:
+                taken = self._take(mine, own, needed, deadline)
+                if taken is None:
+                    return staged
+                found, buffers = taken
+                layout = writer.write(live, capture, to_host) if 0 in parts else None
+                copies = {shard.name: self._copy(live, mine[shard], into, deadline) for shard, into in buffers.items()}
+                if not updated and self._was_written(capture.reading, deadline):
+                    raise Spoilt(WRITTEN_OUTSIDE)
+                small = {
+                    each.name: bytes(into.memory[: each.size]) for each, into in buffers.items() if _is_small(each)
+                }
+                held = [*mine, *(shard for shard in own.large.values() if shard and shard.name in found)]
+                if layout is not None:
+                    held.append(Shard(f"{moment}-layout-{layout.digest}", len(layout.content)))
+                    small[held[-1].name] = layout.content
+                    staged = replace(
+                        staged, snapshot=self._describe(capture, held[-1], shards, layout, metrics, updated)
+                    )
+                self._store.publish(copies.keys() - small.keys(), small, _store_deadline(needed, deadline))
+            except (TimeoutError, ConnectionError) as error:
+                if needed:
+                    raise TimeoutError(str(error)) from error
+                return replace(staged, snapshot=None)
+            for shard in buffers:
+                pairs = zip(mine[shard].tensors, copies[shard.name], strict=True)
+                self._unchecked[shard.name] = [(key, copy) for index, copy in pairs for key in weights.get(index, ())]
+            self._uses.update(shard.name for shard in held if shard.name.startswith(moment))
+            self._forget_old()
+            usual = buffers and all(into.ready and not mine[shard].lasting for shard, into in buffers.items())
+            return replace(staged, held=tuple(held), pause_s=time.monotonic() - began if usual else 0.0)
+
+    def require_finite(self, staged: Staged) -> None:
+        """Raises NotFinite. Call it before the message is sent, since the store may then use the memory again."""
+        for shard in staged.held:
+            weights = self._unchecked.get(shard.name, [])
+            if not all_finite([copy for _, copy in weights]):
+                name, key = next(key for key, copy in weights if not all_finite([copy]))
+                raise NotFinite(f"{name} ({key}) held values that are not finite")
+            self._unchecked.pop(shard.name, None)
+
+    def discard(self, staged: Staged) -> None:
+        """For one that was never reported. A shard that another snapshot or another rank has too stays."""
+        deadline = time.monotonic() + ROUTINE_S
+        with contextlib.suppress(OSError), self._locked(deadline):  # What stays is freed when the attempt ends.
+            names = [shard.name for shard in staged.held if self._uses[shard.name] > 0]
+            self._uses.subtract(names)
+            if unused := [name for name in names if not self._uses[name]]:
+                for name in unused:
+                    self._unchecked.pop(name, None)
+                self._store.discard(unused, deadline)
+
+    def keep_large(self, name: str, data: Any, needed: bool = True) -> Shard:
+        """Puts bytes or a tensor's values into the store, unless it has that name. Raises OSError.
+
+        Unless it is `needed`, it does not wait for a store that is not there.
+        """
+        deadline = time.monotonic() + (STORE_S if needed else ROUTINE_S)
+        is_tensor = isinstance(data, Tensor)
+        shard = Shard(name, data.nbytes if is_tensor else memoryview(data).nbytes)
+        with self._locked(deadline):
+            sizes = {name: shard.size} if shard.size >= HEAP_BYTES else {}
+            found, buffers = self._store.take(sizes, [name], [name], deadline, fresh=True, patient=needed)
+            if name not in found:
+                into = buffers[name] if buffers else Buffer(bytearray(shard.size), ready=True)
+                if is_tensor:
+                    copy_to_host([data], [_view(into, 0, data)], self._group.side, time.monotonic() + STORE_S)
+                else:
+                    into.memory[: shard.size] = memoryview(data).cast("B")
+                small = {} if sizes else {name: bytes(into.memory)}
+                self._store.publish(sizes, small, time.monotonic() + STORE_S)
+        return shard
+
+    @contextlib.contextmanager
+    def _locked(self, deadline: float) -> Iterator[None]:
+        if not self._lock.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            raise TimeoutError("an earlier copy of its state had not ended")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _arrange(
+        self, live: LiveState, unchanged: Mapping[int, int], count: int
+    ) -> tuple[Arrangement, LayoutWriter, dict[int, list[tuple[str, str]]]]:
+        """Also gives the name of each tensor that must be finite."""
+        if count not in self._arranged or not self._arranged[count][0].fits(live, unchanged, count):
+            arrangement, weights = Arrangement(live, unchanged, count), dict[int, list[tuple[str, str]]]()
+            for name, each in self._group.objects.items():
+                for key, value in each.weights(live.shared[name] or {}):
+                    if id(value) in live.index and (name, key) not in self._group.infinite_by_design:
+                        weights.setdefault(live.index[id(value)], [(name, key)])
+            self._arranged[count] = arrangement, LayoutWriter(self._group, arrangement), weights
+        return self._arranged[count]
+
+    def _sample(self, tensors: Sequence[Tensor], deadline: float) -> list[bytes]:
+        """A few values of each tensor."""
+        kinds, samples = defaultdict(list), [b""] * len(tensors)
+        for index, tensor in enumerate(tensors):
+            kinds[tensor.device, tensor.dtype].append(index)
+        for indices in kinds.values():
+            views = [diagonal(tensors[index], _SAMPLED_VALUES) for index in indices]
+            with self._beside_training():
+                joined = torch.cat(views)
+            (data,), start = to_bytes([on_host(joined, self._group.side, deadline)]), 0
+            for index, view in zip(indices, views, strict=True):
+                samples[index] = data[start : (start := start + view.nbytes)]
+        return samples
+
+    def _was_written(self, before: Reading, deadline: float) -> bool:
+        if before.written():
+            return True
+        with self._beside_training():
+            now = self._watch.read(before.tensors)
+        one, other = (
+            [on_host(values, self._group.side, deadline) for _, values in each.samples] for each in (before, now)
+        )
+        return to_bytes(one) != to_bytes(other)
+
+    def _beside_training(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext() if self._group.side is None else self._group.side.current()
+
+    def _name(
+        self,
+        moment: str,
+        arrangement: Arrangement,
+        live: LiveState,
+        samples: Sequence[bytes],
+        sums: Mapping[int, int],
+        own: Own,
+    ) -> tuple[Shard, ...]:
+        """Ranks whose values differ name their parts differently, so that those are never mixed."""
+        shards, values = [], digest(b"".join(samples[: live.replicated]))
+        for block in arrangement.blocks:
+            if block.lasting:
+                content = repr([(sums[index], samples[index]) for index in block.tensors]).encode()
+                name = f"lasting-{block.form}-{digest(content)}"
+            elif block.own:
+                name = f"{moment}-own-{block.form}-{digest(b''.join(samples[index] for index in block.tensors))}"
+                name += f"-of{self._link.rank}" * any(label(live.paths[index]) in own.large for index in block.tensors)
+            else:
+                name = f"{moment}-part{block.part}of{arrangement.count}-{block.form}-{values}"
+            shards.append(Shard(name, block.size))
+        return tuple(shards)
+
+    def _take(
+        self, blocks: Mapping[Shard, Block], own: Own, needed: bool, deadline: float
+    ) -> tuple[frozenset[str], dict[Shard, Buffer]] | None:
+        """What the store has already, and memory for the other shards. None if there is no such memory."""
+        sizes = {shard.name: shard.size for shard in blocks if not _is_small(shard)}
+        lasting = [shard.name for shard, block in blocks.items() if block.lasting]
+        others = [shard.name for shard in (*filter(_is_small, blocks), *own.large.values()) if shard]
+        deadline = _store_deadline(needed, deadline)
+        found, given = self._store.take(sizes, lasting, others, deadline, fresh=needed, patient=needed)
+        if given is None:
+            return None
+        lacking = [shard for shard in blocks if shard.name not in found]
+        return found, {shard: given.get(shard.name) or Buffer(bytearray(shard.size), ready=True) for shard in lacking}
+
+    def _find_large(self, own: Own, needed: bool, deadline: float) -> tuple[Shard, ...]:
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            if any(own.large.values()) and (taken := self._take({}, own, needed, deadline)):
+                return tuple(shard for shard in own.large.values() if shard and shard.name in taken[0])
+        return ()
+
+    def _copy(self, live: LiveState, block: Block, into: Buffer, deadline: float) -> list[Tensor]:
+        sources = [live.tensors[index] for index in block.tensors]
+        if block.form not in into.views:  # Making a view takes as long as copying 50 KB.
+            views = [_view(into, offset, like) for offset, like in zip(block.offsets, sources, strict=True)]
+            into.views = {block.form: views}
+        copy_to_host(sources, into.views[block.form], self._group.side, deadline)
+        return into.views[block.form]
+
+    def _describe(
+        self,
+        capture: Capture,
+        shard: Shard,
+        parts: tuple[Shard, ...],
+        layout: Layout,
+        metrics: Mapping[str, Any] | None,
+        updated: bool,
+    ) -> Snapshot:
+        classes = self._group.classes
+        return Snapshot(capture.position, shard, parts, layout.objects, classes, capture.own, {}, metrics, updated)
+
+    def _forget_old(self) -> None:
+        for known in (self._unchecked, self._uses):
+            for name in list(known)[:-_REMEMBERED]:
+                known.pop(name, None)
+
+
+def _is_small(shard: Shard) -> bool:
+    return shard.size <= SMALL_BYTES
+
+
+def _store_deadline(needed: bool, deadline: float) -> float:
+    return min(deadline, time.monotonic() + (STORE_S if needed else ROUTINE_S))
+
+
+def _view(buffer: Buffer, offset: int, like: Tensor) -> Tensor:
+    with torch.inference_mode(False):  # or it could never be written outside that mode
+        if not like.numel():
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        return torch.frombuffer(buffer.memory, dtype=like.dtype, count=like.numel(), offset=offset).view(like.shape)
