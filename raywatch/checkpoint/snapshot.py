@@ -97,6 +97,8 @@ class Snapshot:
     """What was reported of these very weights."""
     updated: bool = False
     """The weights are from after the update of the iteration at `position`. No checkpoint can say that."""
+    update: bytes = b""
+    """For the workers: what they must know of that update to repeat its iteration."""
 
     @property
     def moment(self) -> tuple[Key, bool]:

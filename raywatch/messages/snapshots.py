@@ -71,6 +71,11 @@ class Say:
     key: str | None = None
 
 
+@dataclass(frozen=True)
+class LoopEnded:
+    """From rank 0. If the code after the loop takes long, the newest snapshot should become a checkpoint meanwhile."""
+
+
 class Save(Enum):
     """Why a snapshot must become a checkpoint."""
 

@@ -14,7 +14,7 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import KnownFault, Link
 from raywatch.messages.snapshots import Compared, Sample, Say, Weights
-from raywatch.worker.fingerprints import Reading, checksum, has_norm, summarize
+from raywatch.worker.fingerprints import Reading, has_norm, summarize
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group, NotFinite
 from raywatch.worker.objects.optimizers import TrackedOptimizer
@@ -22,6 +22,8 @@ from raywatch.worker.objects.optimizers import TrackedOptimizer
 EVERY_S = 1.0
 TIME_SHARE = 0.002
 ANSWER_S = 5.0
+SMALL_BYTES = 4 << 20
+"""Up to so many bytes of parameters, every fingerprint is deep: it reads all values, and not only a few."""
 _SAMPLES_PER_S, _SAMPLE_BYTES_PER_S = 100, 5e6
 """What all ranks together may send to the controller."""
 
@@ -35,10 +37,14 @@ class Checks:
         """A sample of the rank's own state comes more often than the fingerprints, if those are costly."""
         self._full_every_s = EVERY_S
         self._last: tuple[int, float] | None = None
+        self._last_deep = step
+        self._small = sum(tensor.nbytes for tensor in _parameters(group)) <= SMALL_BYTES
         self._answered = threading.Condition()
         self._answer: Compared | None = None
         self._halted = False
         self._before: tuple[list[Tensor], np.ndarray] | None = None
+        self._after: tuple[list[Tensor], np.ndarray, Reading] | None = None
+        self._looked_after = False
         self._not_finite: str | None = None
         self.writes_early = False
         """The loop has been seen to change weights between a boundary and the next update."""
@@ -52,20 +58,24 @@ class Checks:
     def run(self, capture: Capture, own: Own, at_edge: bool) -> None:
         """Call it at every boundary, and then `raise_findings`."""
         step, final = capture.position.step, capture.position.final
-        first = self._last is None
-        opening = step - self._start <= 2
+        first, new = self._last is None, self._last is not None and step > self._last[0]
         # These are the same boundaries on every rank, so a rank can wait there for the others.
-        agreed = first or at_edge or (opening and self._last is not None and step > self._last[0])
-        early = step <= EARLY_STEPS and step & (step - 1) == 0
-        if agreed or ((early or step % self._stride == 0) and self._last is not None and step > self._last[0]):
-            waits = (first and step == 0) or final or (agreed and bool(capture.large))
-            full = agreed or early or step % self._full_stride == 0
-            try:
-                self._check(capture, own, waits, full, with_weights=full and not final and not (first and step))
-            except NotFinite as error:
-                self.found_not_finite(error, step)
-            except Exception as error:
-                self._link.send(Say(f"the tracked state could not be checked ({error!r}); training goes on", "checks"))
+        agreed = first or at_edge or (new and step - self._start <= 2)
+        early = new and step <= EARLY_STEPS and step & (step - 1) == 0
+        timed = step % self._full_stride == 0 and step > self._last_deep and not at_edge
+        try:
+            if self._after is not None:
+                self._find_late_write(capture.reading)
+            if agreed or early or timed or (new and step % self._stride == 0):
+                waits = (first and step == 0) or final or (agreed and bool(capture.large))
+                full = agreed or early or timed
+                opening = (first and step == 0) or (new and step == self._start + 1)
+                deep = full and (self._small or timed or opening) and not (first and step)
+                self._check(capture, own, waits, full, deep, afresh=agreed or timed)
+        except NotFinite as error:
+            self.found_not_finite(error, step)
+        except Exception as error:
+            self._link.send(Say(f"the tracked state could not be checked ({error!r}); training goes on", "checks"))
 
     def raise_findings(self) -> None:
         if self._answer is not None and self._answer.refusal:
@@ -81,11 +91,14 @@ class Checks:
         else:
             self._not_finite = str(error)
 
-    def after_update(self, reading: Reading) -> None:
-        pass
+    def after_update(self, step: int, reading: Reading) -> None:
+        """Now and then every value is looked at, here and at the next boundary."""
+        if not self._looked_after or step % self._full_stride == 0:
+            tensors = _parameters(self._group)
+            self._after = tensors, summarize(tensors), reading
 
     def before_update(self) -> bool:
-        """After a check, every value is looked at again. That finds a write too sparse for each step's samples."""
+        """After a deep check, every value is looked at again. Returns whether that has found a write."""
         if self._before is not None:
             (tensors, rows), self._before = self._before, None
             if not self.writes_early and not np.array_equal(summarize(tensors), rows, equal_nan=True):
@@ -103,18 +116,27 @@ class Checks:
             self._halted = True
             self._answered.notify_all()
 
-    def _check(self, capture: Capture, own: Own, waits: bool, full: bool, with_weights: bool) -> None:
+    def _find_late_write(self, now: Reading) -> None:
+        assert self._after is not None
+        (tensors, before, reading), self._after, self._looked_after = self._after, None, True
+        written = {id(tensors[index]) for index in np.flatnonzero((summarize(tensors) != before).any(axis=1))}
+        if written and len(now.tensors) == len(reading.tensors):
+            self.writes_late |= not written.issubset(map(id, now.changed_since(reading, Tensor.cpu)))
+
+    def _check(self, capture: Capture, own: Own, waits: bool, full: bool, deep: bool, afresh: bool) -> None:
+        """`full`: with fingerprints. `afresh`: also a large tensor that has not been seen to change is read again."""
         began, link, position = time.monotonic(), self._link, capture.position
         before, self._last = self._last, (position.step, began)
-        weights = self._fingerprint(position.inside) if with_weights or position.final else {}
+        resumed = before is None and position.step > 0
+        weights = self._fingerprint(position.inside, deep) if position.final or (full and not resumed) else {}
         if link.world_size > 1:
-            large = {label(path): tensor for path, tensor in capture.large.items()}
-            checksums = {name: checksum(tensor) for name, tensor in large.items()} if full else None
+            large, checksum = capture.large.items(), self._group.large.checksum
+            checksums = {label(path): checksum(path, tensor, afresh) for path, tensor in large} if full else None
+            own = own._replace(large=dict.fromkeys(map(label, capture.large)))
             # After the loop, one rank may well load other weights, such as the best ones.
-            compared, own = weights if with_weights else {}, own._replace(large=dict.fromkeys(large))
-            link.send(Sample(position.key, own, self._group.names, compared, checksums, waits))
-        if full:  # `before_update` reads the weights a second time
-            self._full_every_s = 2 * (time.monotonic() - began) / TIME_SHARE
+            link.send(Sample(position.key, own, self._group.names, {} if position.final else weights, checksums, waits))
+        if deep:  # the looks round the updates before and after it take as long again
+            self._full_every_s, self._last_deep = 2 * (time.monotonic() - began) / TIME_SHARE, position.step
         if before is not None and position.step > before[0]:
             steps_per_s = (position.step - before[0]) / max(began - before[1], 1e-6)
             size = len(own.state or b"") + len(own.loader.pickled if own.loader else b"")
@@ -124,7 +146,7 @@ class Checks:
         if waits and link.world_size > 1:
             self._await_answer(position.key)
 
-    def _fingerprint(self, inside: bool) -> dict[str, Weights]:
+    def _fingerprint(self, inside: bool, deep: bool) -> dict[str, Weights]:
         group, found = self._group, {}
         trained = {id(parameter) for each in group.optimizers.values() for parameter in each.parameters()}
         parameters: list[Tensor] = []
@@ -137,8 +159,8 @@ class Checks:
                 (key, value) for key, value in each.weights(state) if isinstance(value, Tensor) and has_norm(value)
             ]
             tensors = [tensor for _, tensor in named]
-            rows, role = summarize(tensors), "optimizer"
-            if not np.isfinite(rows).all():
+            rows, role = summarize(tensors, deep), "optimizer"
+            if not np.isfinite(rows if deep else rows[:, :-1]).all():
                 group.require_finite({name: state})
             if isinstance(each, TrackedModule):
                 parameters += tensors
@@ -149,13 +171,13 @@ class Checks:
             tolerances = np.array([max(1e-3, 4 * torch.finfo(tensor.dtype).eps) for tensor in tensors], np.float32)
             names = tuple(key for key, _ in named) if self._link.rank == 0 else ()
             found[name] = Weights(structure, rows, tolerances, names, role)
-        if inside and parameters and group.steppers:
+        if deep and inside and parameters and group.steppers:
             self._before = parameters, np.concatenate(parameter_rows)
         return found
 
     def forget_boundary(self) -> None:
         """The loop has ended, and the code after it may do with the weights as it likes."""
-        self._before = None
+        self._before = self._after = None
 
     def _await_answer(self, key: Key) -> None:
         def answered() -> bool:
@@ -166,3 +188,8 @@ class Checks:
         with self._answered:
             self._answered.wait_for(answered, ANSWER_S)
         self._link.progress.enter(before)
+
+
+def _parameters(group: Group) -> list[Tensor]:
+    modules = (each for each in group.objects.values() if isinstance(each, TrackedModule))
+    return [tensor for module in modules for tensor in module.watched() if has_norm(tensor)]

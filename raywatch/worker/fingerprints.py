@@ -2,13 +2,14 @@
 
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raywatch.checkpoint.tensors import bare, byte_view, is_dense
+from raywatch.checkpoint.tensors import bare, byte_view, is_dense, to_bytes
 
 _WATCHED_VALUES, _COMPARED_VALUES = 64, 8
 _COLUMNS = 1021
@@ -26,20 +27,25 @@ def has_norm(tensor: Tensor) -> bool:
     return is_dense(tensor) and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
 
 
-def summarize(tensors: list[Tensor]) -> np.ndarray:
-    """A row for each tensor: its root mean square, then a few of its values. The host waits for the device."""
-    rows = np.zeros((len(tensors), 1 + _COMPARED_VALUES), np.float32)
+def summarize(tensors: list[Tensor], deep: bool = True) -> np.ndarray:
+    """A row for each tensor: a scale, a few of its values, and its root mean square. The host waits for the device.
+
+    The last takes a pass over all values, so it is NaN unless `deep`.
+    """
+    rows = np.full((len(tensors), 2 + _COMPARED_VALUES), np.nan, np.float32)
     for (_, dtype), indices in _by_kind(tensors).items():
         alike = [bare(tensors[index]) for index in indices]
         wide = torch.promote_types(dtype, torch.float32)
-        norms = torch.stack(torch._foreach_norm(alike, dtype=wide))
+        norms = [torch.stack(torch._foreach_norm(alike, dtype=wide))] if deep else []
         views = [diagonal(tensor, _COMPARED_VALUES) for tensor in alike]
-        values = torch.cat([norms, torch.cat(views).to(wide)]).float().cpu().numpy()
-        rows[indices, 0] = values[: len(alike)] / np.sqrt([tensor.numel() for tensor in alike])
+        values = torch.cat([*norms, torch.cat(views).to(wide)]).float().cpu().numpy()
+        if deep:
+            rows[indices, -1] = values[: len(alike)] / np.sqrt([tensor.numel() for tensor in alike])
         filled = np.arange(_COMPARED_VALUES) < np.array([[len(view)] for view in views])
         samples = np.zeros(filled.shape, np.float32)
-        samples[filled] = values[len(alike) :]
-        rows[indices, 1:] = samples
+        samples[filled] = values[len(alike) * deep :]
+        rows[indices, 1:-1] = samples
+        rows[indices, 0] = np.abs(samples).max(axis=1)
     return rows
 
 
@@ -72,6 +78,22 @@ class Reading(NamedTuple):
     def written(self) -> bool:
         """torch counts no write through `.data`, and none by a fused optimizer."""
         return _versions(self.tensors) != self.versions or _addresses(self.tensors) != self.addresses
+
+    def of_values_only(self) -> "Reading":
+        """Overlooks the writes so far that have left the sampled values as they were."""
+        return self._replace(versions=_versions(self.tensors), addresses=_addresses(self.tensors))
+
+    def changed_since(self, earlier: "Reading", to_host: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The tensors that were written between two readings of the same list."""
+        stamps = (zip(each.versions, each.addresses, strict=True) for each in (self, earlier))
+        changed = {index for index, (now, then) in enumerate(zip(*stamps, strict=True)) if now != then}
+        if [(at, len(each)) for at, each in self.samples] != [(at, len(each)) for at, each in earlier.samples]:
+            return self.tensors
+        for (indices, now), (_, then) in zip(self.samples, earlier.samples, strict=True):
+            sizes = [len(diagonal(self.tensors[index], _WATCHED_VALUES)) for index in indices]
+            one, other = (to_bytes(list(to_host(values).split(sizes))) for values in (now, then))
+            changed.update(index for index, *pair in zip(indices, one, other, strict=True) if pair[0] != pair[1])
+        return [self.tensors[index] for index in changed]
 
 
 class WriteWatch:

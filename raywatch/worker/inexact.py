@@ -26,13 +26,14 @@ def find_inexact(group: Group, update: Update, before: bytes | None) -> tuple[st
         can_undo(group.optimizers[step.name].target, step.settings) for step in update.steps
     )
     now, then = (loads(state, on_device=False) if state else {} for state in (update.boundary.own, before))
+    still = [path for path, tensor in update.boundary.large.items() if group.large.is_watched(path, tensor)]
     found = [
         label(path)
         for name, each in group.objects.items()
         if _may_follow_the_loss(each)
         for path, value in _changed(now.get(name), then.get(name), (name,))
         # Rounding does not move a count, such as that of the right answers, but a whole update may.
-        if not (undone and _is_count(value))
+        if path not in still and not (undone and _is_count(value))
     ]
     return tuple(found if undone else [LOSS, *found])
 

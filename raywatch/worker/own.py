@@ -1,11 +1,10 @@
 """Keeps a rank's own state of its last few boundaries, in memory and on its node."""
 
-import tempfile
+import mmap
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 
-from raywatch.checkpoint.snapshot import Key, Own
+from raywatch.checkpoint.snapshot import Key, Own, Shard
 from raywatch.checkpoint.tensors import label, to_bytes
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import OwnAnswer, Say
@@ -31,7 +30,7 @@ class OwnHistory:
 
     def __init__(self, link: Link, stager: Stager) -> None:
         self._link, self._stager = link, stager
-        self._files = LeftFiles(link.folder or Path(tempfile.gettempdir()))
+        self._files = LeftFiles(link.folder)
         self._recent, self._pinned = deque[Mark](maxlen=REMEMBERED), deque[Mark](maxlen=REMEMBERED)
         self._added = self._pins = 0
         self._large: dict[str, tuple[int, LargeValue]] = {}
@@ -57,22 +56,27 @@ class OwnHistory:
             self._leave(f"pinned.{self._pins % REMEMBERED}", self._recent[-1])
             self._pinned.append(self._recent[-1])
 
-    def answer(self, key: Key) -> OwnAnswer:
-        """Puts the large values into the node's store."""
+    def answer(self, key: Key, needed: bool = True) -> OwnAnswer:
+        """Puts the large values into the node's store. One that does not get there counts as lost."""
         recent = self._recent.copy()
         for mark in reversed([*self._pinned.copy(), *recent]):
             if mark.key == key:
-                prefix = f"{self._link.resume.attempt}-rank{self._link.rank}"
-                large = {
-                    name: self._stager.keep_large(f"{prefix}-{value.path.name}", value.path.read_bytes())
-                    for name, value in mark.large.items()
-                }
+                large = {name: self._keep(value, needed) for name, value in mark.large.items()}
                 return OwnAnswer(mark.own._replace(large=large), behind=False)
         return OwnAnswer(Own(None, {}, None), behind=not recent or recent[-1].key < key)
 
     def before(self, key: Key) -> bytes | None:
         """The small state of the last boundary of an earlier step."""
         return next((mark.own.state for mark in reversed(self._recent.copy()) if mark.key[0] < key[0]), None)
+
+    def _keep(self, value: LargeValue, needed: bool) -> Shard | None:
+        name = f"{self._link.resume.attempt}-rank{self._link.rank}-{value.path.name}"
+        try:
+            # Mapped, so that nothing is read where the store has the value already.
+            with value.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return self._stager.keep_large(name, data, needed)
+        except OSError:
+            return None
 
     def _leave(self, slot: str, mark: Mark) -> None:
         if self._link.world_size == 1:  # a lone rank's state is of no use without the weights that die with it

@@ -10,7 +10,7 @@ from raywatch.checkpoint.side_stream import SideStream
 from raywatch.checkpoint.snapshot import LoaderState, Own, Position
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link
-from raywatch.messages.snapshots import Compared, GiveOwn, Halt, Hello, Save, Saved, Say, Schedule, Stage, Staged
+from raywatch.messages.snapshots import Compared, GiveOwn, Halt, Hello, LoopEnded, Save, Saved, Say, Schedule, Stage, Staged
 from raywatch.worker.checks import Checks
 from raywatch.worker.data.cursor import Pass
 from raywatch.worker.objects.group import Capture, Group
@@ -132,7 +132,8 @@ class TrackedRank:
         """`name` is the optimizer's. Where none is tracked, the whole iteration counts as the update."""
         self._outbox.release()
         if self._reported.to_save and self._boundary is not None:
-            self._save_best(self._boundary)  # the report came within an accumulation, so these are still its weights
+            # The report came within an accumulation. Its evaluation may have swapped the weights, and put them back.
+            self._save_best(self._boundary._replace(reading=self._boundary.reading.of_values_only()))
         if self.group.side is not None:
             self.group.side.drain()  # the host runs ahead: the state is clean until the gradients have really come
         if self.checks.before_update():
@@ -152,7 +153,7 @@ class TrackedRank:
                 repeat.after_step(name)
             elif self.world_size > 1 and (update := tracker.update) is not None:
                 step = self._updates.note(name, update.boundary, samples)
-                self.checks.after_update(step.reading)
+                self.checks.after_update(tracker.step, step.reading)
         tracker.end_update(step)
 
     @property
@@ -193,11 +194,10 @@ class TrackedRank:
             self._save_best(live)
 
     def loops_ended(self) -> None:
-        if self._link.rank == 0:
-            self.snapshots.save_newest_soon()
+        if self._link.rank == 0 and self.tracker.step > self.start.step:
+            self._link.send(LoopEnded())
 
     def finish(self, position: Position, loader: LoaderState | None) -> None:
-        self.snapshots.cancel_save()
         self.group.refresh()
         before, staged = self.enter(Phase.SAVING), None
         if self._resumption.repeat is not None:
@@ -211,8 +211,10 @@ class TrackedRank:
         self.dirty("the fault came after the last step")
         self.snapshots.flush(UPDATE_S)
         self.checks.raise_findings()
-        if staged is not None:
+        if staged is not None and self._link.rank == 0:
             self.snapshots.deliver(staged)
+        elif staged is not None:
+            self._link.send(staged)
         self.enter(before)
 
     def _capture(self, position: Position, loader: LoaderState | None, at_edge: bool) -> Capture | None:
@@ -239,8 +241,8 @@ class TrackedRank:
     def _save_best(self, capture: Capture) -> None:
         self._reported.to_save = False
         self._own.pin()
-        if self._link.rank == 0:
-            self.snapshots.save_best(capture)
+        if self._link.rank == 0 and not (staged := self.snapshots.save_alone(capture, Save.BEST)).flaw:
+            self.snapshots.deliver(staged)
 
     def _measure(self) -> int:
         try:

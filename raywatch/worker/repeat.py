@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from raywatch.checkpoint.tensors import ATOMS, leaves, to_tensors
-from raywatch.worker.objects.basic import TrackedModule
+from raywatch.checkpoint.tensors import ATOMS, leaves
 from raywatch.worker.objects.group import Group
-from raywatch.worker.objects.pickles import write
-from raywatch.worker.restore import Values
+from raywatch.worker.objects.merge import Values
+from raywatch.worker.restore import restore_update
 from raywatch.worker.undo import can_undo, undo_step
 from raywatch.worker.updates import OptimizerStep
 
@@ -91,25 +90,14 @@ class RepeatedUpdate:
             groups = self._group.optimizers[name].target.param_groups
             for group, before, then in zip(groups, self._settings, self._steps[name].settings, strict=True):
                 group.update({key: then[key] for key in then if group.get(key) != before.get(key)})
-            self._put_in_place(name)
+            restore_update(self._group, self._values, name)
 
     def end(self) -> None:
         """Also serves the optimizers that did not step this time, as when a GradScaler decides otherwise."""
         for name in +self._coming:
-            self._put_in_place(name)
+            restore_update(self._group, self._values, name)
 
     def _undoable(self) -> list[_Step]:
         steps, optimizers = self._record.steps, self._group.optimizers
         once = [step for step in steps if sum(other.name == step.name for other in steps) == 1]
         return [step for step in once if can_undo(optimizers[step.name].target, step.settings)]
-
-    def _put_in_place(self, name: str) -> None:
-        group, optimizer = self._group, self._group.optimizers[name]
-        stepped = set(map(id, optimizer.parameters()))
-        for module_name, module in group.objects.items():
-            if isinstance(module, TrackedModule):
-                saved = to_tensors(self._values.states[module_name])
-                for key, parameter in module.shared().items():
-                    if id(parameter) in stepped:
-                        write(parameter, saved[key])
-        group.restore(self._values, {name: optimizer.own()})

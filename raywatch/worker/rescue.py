@@ -3,11 +3,12 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 
 from raywatch.checkpoint.scores import Reported
 from raywatch.checkpoint.side_stream import aborts_look_finished, wait_for
 from raywatch.checkpoint.snapshot import Key
-from raywatch.checkpoint.tensors import HostCopy
+from raywatch.checkpoint.tensors import on_host
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Halt, Stage, Staged, Standing
 from raywatch.worker.checks import Checks
@@ -95,7 +96,7 @@ class Donor:
                 if self._tracker.live is live:
                     return self._checked(staged)
                 # An epoch has ended or begun meanwhile, and the code there may have touched the weights.
-                self._discard_new(staged)
+                self._stager.discard(staged)
         self._outbox.release()
         self._outbox.wait(request.timeout_s)
         for staged in reversed(self._outbox.sent):
@@ -111,7 +112,7 @@ class Donor:
         deadline, last = time.monotonic() + request.timeout_s, update.steps[-1]
         for event in last.events:
             wait_for(event, deadline)
-        to_host = HostCopy(self._group.side, deadline).once
+        to_host = partial(on_host, side=self._group.side, deadline=deadline)
         if self._updates.wrote_more(update.boundary, update.steps, to_host):
             raise Spoilt(WRITTEN_AFTER)
         record = describe_update(update.steps, self._inexact_after(update), to_host)
@@ -126,6 +127,8 @@ class Donor:
         return replace(staged, snapshot=staged.snapshot and replace(staged.snapshot, update=record))
 
     def _copy(self, capture: Capture, request: Stage) -> Staged:
+        if self._group.side is None and self._group.large.was_written(capture.large):  # a GPU may be stuck
+            raise Spoilt(WRITTEN_OUTSIDE)
         return self._stager.stage(
             capture,
             self._own.answer(request.key).own,
@@ -141,15 +144,9 @@ class Donor:
         try:
             self._stager.require_finite(staged)
         except Spoilt:
-            self._discard_new(staged)
+            self._stager.discard(staged)
             raise
         return staged
-
-    def _discard_new(self, staged: Staged) -> None:
-        self._outbox.release()
-        self._outbox.wait(_BUSY_S)
-        reported = {shard for each in self._outbox.sent for shard in each.held}
-        self._stager.discard(replace(staged, held=tuple(shard for shard in staged.held if shard not in reported)))
 
     def _offer(self, status: Status) -> tuple[Update | None, str]:
         """The update whose weights can be had, or else why not, where `status` does not say it."""

@@ -77,14 +77,15 @@ def restore(group: Group, values: Values, rank: int) -> str:
     return note
 
 
-def restore_update(group: Group, values: Values) -> None:
-    """Restores only the parameters and the optimizers' state, in place."""
-    for name, shared in _shared(group, values).items():
+def restore_update(group: Group, values: Values, optimizer: str) -> None:
+    """Restores only this optimizer's state and the parameters that it steps, in place."""
+    stepped = set(map(id, group.optimizers[optimizer].parameters()))
+    for name, shared in _shared(group, values, only=optimizer).items():
         each = group.objects[name]
         if isinstance(each, TrackedModule):
-            with torch.no_grad():
-                for key, parameter in each.shared().items():
-                    write(parameter, shared[key]) if is_dense(parameter) else parameter.copy_(shared[key])
+            for key, parameter in each.shared().items():
+                if id(parameter) in stepped:
+                    write(parameter, shared[key])
         else:
             groups = list(each.target.param_groups)  # Loading makes new ones, and the loop may hold these.
             each.restore(each.own(), shared)
@@ -105,18 +106,20 @@ def _optimizer_tensors(group: Group) -> dict[Path, Tensor]:
     return {path: tensor for path, tensor in found.items() if users[tensor.untyped_storage().data_ptr()] == 1}
 
 
-def _shared(group: Group, values: Values) -> dict[str, Any]:
+def _shared(group: Group, values: Values, only: str | None = None) -> dict[str, Any]:
     """Each module's parameters, as views of the store, and each optimizer's state, in memory of its own."""
     present = _optimizer_tensors(group)  # These take the values in place, which needs no fresh memory.
 
     def place(path: Path, tensor: Elsewhere) -> Tensor:
         return tensor.place(_saved(values, path), present.get(path))
 
-    exact = fill(loads(values.exact), place) if values.exact else {}
+    wanted = [name for name in group.objects if only in (None, name) or name not in group.optimizers]
+    exact = loads(values.exact) if values.exact else {}
+    exact = fill({name: exact[name] for name in wanted if name in exact}, place)
     shared = {}
     for name, each in group.objects.items():
         if isinstance(each, TrackedModule):
             shared[name] = {**values.states[name], **exact.get(name, {})}
-        elif isinstance(each, TrackedOptimizer):
+        elif isinstance(each, TrackedOptimizer) and name in wanted:
             shared[name] = exact.get(name) or each.own_copy(values.states[name])
     return shared

@@ -5,9 +5,9 @@ from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Restored
 from raywatch.worker.objects.group import Group
-from raywatch.worker.objects.merge import describe_resize, own_state
+from raywatch.worker.objects.merge import Values, describe_resize
 from raywatch.worker.repeat import RepeatedUpdate
-from raywatch.worker.restore import Values, open_snapshot
+from raywatch.worker.restore import open_snapshot, require_alike, restore
 
 
 class Resumption:
@@ -26,12 +26,13 @@ class Resumption:
         before = link.progress.enter(Phase.SAVING)
         self._values = values = open_snapshot(link, snapshot)
         link.progress.enter(before)
-        group.require_alike(values)
+        require_alike(group, values)
         self.start, self._own = snapshot.position, snapshot.ranks.get(link.rank, self._own)
         resized = link.world_size != self.start.world_size
         if resized:  # a loader's state fits only its number of ranks
             self._own = self._own._replace(loader=None)
-        notes = [describe_resize(group, values, link.world_size) if link.rank == 0 else "", self._restore(values)]
+        notes = [describe_resize(group, values, link.world_size) if link.rank == 0 else ""]
+        notes.append(restore(group, values, link.rank))
         if snapshot.updated:
             self.repeat = RepeatedUpdate(group, values, snapshot.update)
             notes.append(self.repeat.note(self.start.step, resized) if link.rank == 0 else "")
@@ -47,7 +48,7 @@ class Resumption:
         if self._values is None:
             self._group.refresh()
             return
-        self._restore(self._values)
+        restore(self._group, self._values, self._link.rank)
         self.forget()
         if self.repeat is not None:
             self.repeat.begin()
@@ -58,8 +59,3 @@ class Resumption:
     def take_loader_state(self) -> LoaderState | None:
         state, self._own = self._own.loader, self._own._replace(loader=None)
         return state
-
-    def _restore(self, values: Values) -> str:
-        own, note = own_state(self._group, values, self._link.rank)
-        self._group.restore(values, own)
-        return note

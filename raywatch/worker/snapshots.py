@@ -12,7 +12,7 @@ from raywatch.checkpoint.snapshot import Key, Own
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Save, Say, Schedule, Staged
-from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, Spoilt
+from raywatch.worker.objects.group import Capture, Group, Spoilt
 from raywatch.worker.outbox import Outbox
 from raywatch.worker.own import OwnHistory
 from raywatch.worker.staging import Stager
@@ -24,7 +24,6 @@ WRITE_S, WRITE_BYTES_PER_S = 600.0, 2e6
 """How long rank 0 waits for a checkpoint."""
 FLAW_TIMEOUT_S = 5.0
 REPEAT_S = 1.0
-LAST_EPOCH_DELAY_S = 2.0
 
 
 class SnapshotTaker:
@@ -40,7 +39,6 @@ class SnapshotTaker:
         """The newest boundary of which this rank has copied its share."""
         self._saved: Key | None = None
         self._saved_changed = threading.Condition()
-        self._timer: threading.Timer | None = None
         self.copying = False
 
     def follow(self, schedule: Schedule) -> None:
@@ -77,22 +75,13 @@ class SnapshotTaker:
             self._outbox.put(replace(staged, save=save))
 
     def save_alone(self, capture: Capture, save: Save) -> Staged:
-        """Copies every part, and waits for the checkpoint. A later one or a rescue could not stand in for it."""
+        """Copies every part, for a checkpoint that neither a later one nor a rescue could stand in for."""
         count = self._schedule.deal.count
         with self._pause():
             self.flush(COPY_TIMEOUT_S)
             staged = self._stage(capture, tuple(range(count)), count, needed=True, alone=True)
             staged = replace(self._outbox.require_finite(staged) if staged.held else staged, save=save)
         return staged
-
-    def save_best(self, capture: Capture) -> None:
-        staged = self.save_alone(capture, Save.BEST)
-        dealt = next((each for each in reversed(self._outbox.sent) if each.key == staged.key and each.snapshot), None)
-        if staged.flaw == WRITTEN_OUTSIDE and dealt is not None and dealt.snapshot is not None:
-            # An evaluation has swapped the weights and put them back. The edge's snapshot still has them.
-            staged = replace(dealt, save=Save.BEST, snapshot=replace(dealt.snapshot, metrics=self._reported.stored()))
-        if not staged.flaw:
-            self.deliver(staged)
 
     def deliver(self, staged: Staged) -> None:
         """Repeats the message until the supervisor says that the checkpoint is written, or has failed."""
@@ -111,17 +100,6 @@ class SnapshotTaker:
         finally:
             self._link.progress.enter(before)
 
-    def save_newest_soon(self) -> None:
-        """If the code after the loop takes long, the loss of the whole cluster there must not cost the last epoch."""
-        self.cancel_save()
-        self._timer = threading.Timer(LAST_EPOCH_DELAY_S, self._save_newest)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def cancel_save(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
     def warn(self, step: int, error: Exception) -> str:
         """Returns the clause for `Staged.flaw`."""
         logger.debug("Could not copy the tracked state", exc_info=error)
@@ -131,12 +109,6 @@ class SnapshotTaker:
         )
         self._link.send(Say(f"{flaw}. Training goes on, but a fault would go back to before that", "capture"))
         return flaw
-
-    def _save_newest(self) -> None:
-        self._outbox.wait(COPY_TIMEOUT_S)
-        for staged in self._outbox.sent[-1:]:
-            if staged.save is None and not staged.flaw:
-                self._link.send(replace(staged, save=Save.EPOCH, pause_s=0.0))
 
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:
@@ -153,7 +125,11 @@ class SnapshotTaker:
     def _stage(self, capture: Capture, parts: tuple[int, ...], count: int, needed: bool, alone: bool) -> Staged:
         key, own = capture.position.key, Own(None, {}, None)
         try:
-            own = self._own.answer(key).own
+            own = self._own.answer(key, needed).own
+            if not all(own.large.values()):  # a snapshot without them must not replace one that has them
+                if needed:
+                    raise OSError("its large values did not reach the node's store")
+                return Staged(key, own, (), None, (), 0.0)
             metrics = self._reported.stored()
             return self._stager.stage(
                 capture, own, parts, count, needed=needed, alone=alone, metrics=metrics, timeout_s=COPY_TIMEOUT_S

@@ -108,7 +108,7 @@ class Stager:
                 found, buffers = taken
                 layout = writer.write(live, capture, to_host) if 0 in parts else None
                 copies = {shard.name: self._copy(live, mine[shard], into, deadline) for shard, into in buffers.items()}
-                if not updated and self._was_written(capture.reading, deadline):
+                if self._was_written(capture.reading, deadline):
                     raise Spoilt(WRITTEN_OUTSIDE)
                 small = {
                     each.name: bytes(into.memory[: each.size]) for each, into in buffers.items() if _is_small(each)

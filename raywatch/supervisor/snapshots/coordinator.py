@@ -14,7 +14,7 @@ from raywatch.checkpoint.snapshot import Key, Position, Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.diagnose.words import duration
 from raywatch.messages.link import KnownFault
-from raywatch.messages.snapshots import Hello, Restored, Resume, Save, Say
+from raywatch.messages.snapshots import Hello, LoopEnded, Restored, Resume, Save, Say
 from raywatch.messages.stores import Stores
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.attempt import AttemptSnapshots
@@ -29,6 +29,8 @@ from raywatch.supervisor.snapshots.writer import CheckpointWriter
 
 __all__ = ["Places", "RankLink", "Rescue", "Snapshots"]
 
+AFTER_LOOP_S = 2.0
+"""The final checkpoint has so long to come after the loop, before the last snapshot is saved."""
 _LEAST_OVERDUE_S = 10.0
 _RESTART_S = 10.0
 """A rescued snapshot's checkpoint waits this long for the restart, from which it would take CPU and network."""
@@ -134,6 +136,8 @@ class Snapshots:
                 self._notes.restored(note)
             case Hello(_, _, global_batch_size):
                 self.global_batch_size = global_batch_size or self.global_batch_size
+            case LoopEnded():
+                self._save_due = min(self._save_due, now() + AFTER_LOOP_S)
             case Say(text, None):
                 self._notes.say(text)
             case Say(text, key):

@@ -18,7 +18,7 @@ class TrackedObject:
     """Anything with `state_dict` and `load_state_dict`."""
 
     changes_in_step = False
-    """Its large tensors may be written at any time, so they are cloned at each boundary."""
+    """Its large tensors may be written at any time, so those that change are cloned at each boundary."""
 
     def __init__(self, target: Any) -> None:
         self.target = target

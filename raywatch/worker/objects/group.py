@@ -20,6 +20,7 @@ from raywatch.worker.fingerprints import Reading, WriteWatch
 from raywatch.worker.objects import leftovers
 from raywatch.worker.objects.basic import TrackedObject
 from raywatch.worker.objects.kinds import adapt
+from raywatch.worker.objects.large import LargeTensors
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 from raywatch.worker.objects.pickles import Dump, is_plain
 
@@ -64,7 +65,7 @@ class Group:
         states = {name: each.current() for name, each in self.objects.items()}
         self.devices = {leaf.device for leaf in leaves(states) if isinstance(leaf, Tensor) and leaf.is_cuda}
         self.side: SideStream | None = None
-        self._watch = WriteWatch()
+        self.watch, self.large = WriteWatch(), LargeTensors()
         self.infinite_by_design = set(self._non_finite(states))
         for name, each in self.objects.items():
             try:
@@ -93,11 +94,12 @@ class Group:
         pickled = dump.finish({id(tensor) for tensor in large.values()})
         watched = [tensor for each in self.objects.values() for tensor in each.watched()]
         for path, tensor in large.items():
-            if self.objects[path[0]].changes_in_step or tensor.is_inference():
+            changes = self.objects[path[0]].changes_in_step and not self.large.is_still(path, tensor, position.step)
+            if changes or tensor.is_inference():
                 large[path] = bare(tensor).clone()
             else:
                 watched.append(tensor)
-        return Capture(position, pickled, large, self._watch.read(watched), self.side.record() if self.side else [])
+        return Capture(position, pickled, large, self.watch.read(watched), self.side.record() if self.side else [])
 
     def require_finite(self, states: dict[str, Any]) -> None:
         for name, key in self._non_finite(states):
