@@ -25,7 +25,8 @@ def find_inexact(group: Group, update: Update, before: bytes | None) -> tuple[st
     undone = len(set(names)) == len(names) and all(
         can_undo(group.optimizers[step.name].target, step.settings) for step in update.steps
     )
-    now, then = (loads(state, on_device=False) if state else {} for state in (update.boundary.own, before))
+    now: dict[str, Any] = loads(update.boundary.own, on_device=False)
+    then: dict[str, Any] = loads(before, on_device=False) if before else {}
     still = [path for path, tensor in update.boundary.large.items() if group.large.is_watched(path, tensor)]
     found = [
         label(path)

@@ -10,7 +10,19 @@ from raywatch.checkpoint.side_stream import SideStream
 from raywatch.checkpoint.snapshot import LoaderState, Own, Position
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link
-from raywatch.messages.snapshots import Compared, GiveOwn, Halt, Hello, LoopEnded, Save, Saved, Say, Schedule, Stage, Staged
+from raywatch.messages.snapshots import (
+    Compared,
+    GiveOwn,
+    Halt,
+    Hello,
+    LoopEnded,
+    Save,
+    Saved,
+    Say,
+    Schedule,
+    Stage,
+    Staged,
+)
 from raywatch.worker.checks import Checks
 from raywatch.worker.data.cursor import Pass
 from raywatch.worker.objects.group import Capture, Group
@@ -261,7 +273,7 @@ class LoneRank:
         self.world_size = torch.distributed.get_world_size() if distributed else 1
         self.start = Position(world_size=self.world_size)
 
-    def _ignore(self, *args: object) -> Any:
+    def _ignore(self, *args: object, **kwargs: object) -> Any:
         pass
 
     advance = enter = restore_again = forget_snapshot = take_loader_state = opened = say = _ignore

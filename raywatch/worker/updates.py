@@ -70,7 +70,9 @@ class Updates:
             for parameter in optimizer.parameters()
         )
 
-    def wrote_more(self, boundary: Capture, steps: Sequence[OptimizerStep], to_host: Callable[[Tensor], Tensor]) -> bool:
+    def wrote_more(
+        self, boundary: Capture, steps: Sequence[OptimizerStep], to_host: Callable[[Tensor], Tensor]
+    ) -> bool:
         """Whether a tensor was written between the boundary and the last step, other than by its own optimizer."""
         before = boundary.reading
         for step in steps:

@@ -131,7 +131,8 @@ class LoopRunner:
         fresh, last, stepping = True, False, False
         seeded, tell_after = False, 0.0
         try:
-            for batch, last, self._samples, loader in self._repeating(data, opened) if rank.repeating else opened.items:
+            for batch, last, samples, loader in self._repeating(data, opened) if rank.repeating else opened.items:
+                self._samples = samples
                 if not stepping:
                     rank.enter(Phase.STEP)
                     stepping = True
