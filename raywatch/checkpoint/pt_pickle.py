@@ -7,8 +7,8 @@ import io
 import math
 import pickle
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +47,8 @@ def _dumps(value: Any) -> bytes:
     return pickle.dumps(value, _PROTOCOL)[2:-1]
 
 
-def dense_piece(key: str, dtype: torch.dtype, shape: Sequence[int]) -> Piece:
+@lru_cache(maxsize=4096)
+def dense_piece(key: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Piece:
     """A contiguous tensor whose values are the record `key`."""
     form = _form(dtype)
     strides = tuple(math.prod(max(size, 1) for size in shape[index + 1 :]) for index in range(len(shape)))

@@ -14,8 +14,9 @@ from raywatch.checkpoint.tensors import ATOMS, Piece, is_dense, is_wrapper, plai
 from raywatch.worker.objects import leftovers
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group
-from raywatch.worker.objects.pickles import Dump, fill, is_plain, loads
+from raywatch.worker.objects.pickles import Dump, fill, loads
 
+_USUAL = Tensor, torch.nn.Parameter
 _ALIGNMENT = 64
 _LASTING_BYTES = 256 << 20
 """Unchanged tensors are packed into shards of about this size, which are the same for any number of ranks."""
@@ -48,9 +49,12 @@ class LiveState:
         kind = type(tree)
         if kind in ATOMS:
             self.outline += kind, tree
+        elif kind in _USUAL and tree.layout is torch.strided and not (tree.is_quantized or tree.is_nested):
+            self.outline += self._add(tree), tree.data_ptr(), tree.stride(), tree.requires_grad
+            self.simple = self.simple and (in_module or not tree.__dict__)
         elif isinstance(tree, Tensor) and is_dense(tree):
             self.outline += self._add(tree), tree.data_ptr(), tree.stride(), tree.requires_grad
-            self.simple = self.simple and (in_module or is_plain(tree))
+            self.simple = self.simple and in_module
         elif isinstance(tree, dict):
             self.outline += kind, tuple(tree)
             self.simple = self.simple and kind is dict and ATOMS.issuperset(map(type, tree))

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,16 +19,16 @@ from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Staged
 from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES
 from raywatch.node.store_client import Buffer, StoreClient
-from raywatch.worker.fingerprints import Reading, WriteWatch, diagonal
+from raywatch.worker.fingerprints import Reading, WriteWatch
 from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, NotFinite, Spoilt
 from raywatch.worker.parts import Arrangement, Block, Layout, LayoutWriter, LiveState, digest
+from raywatch.worker.samples import beside_training, sample
 from raywatch.worker.unchanged import Unchanged, frozen_parameters
 
 ROUTINE_S = 2.0
 """How long training waits for the store's answer, for a snapshot that it can do without."""
 STORE_S = 60.0
 """How long it waits for the store to come up or to answer, for one that it cannot."""
-_SAMPLED_VALUES = 32
 _REMEMBERED = 256
 """So many shards back, one can still be checked or discarded."""
 
@@ -75,7 +75,7 @@ class Stager:
         with self._locked(deadline):
             began, live = time.monotonic(), LiveState(group, capture)
             frozen = frozen_parameters(group, live)
-            samples = self._sample(live.tensors, deadline) if parts or frozen else []
+            samples = sample(live.tensors, group.side, deadline) if parts or frozen else []
             # A kernel that is launched beside a stuck collective may never run.
             can_read = training or group.side is None
             look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, can_read=can_read)
@@ -196,32 +196,15 @@ class Stager:
             self._arranged[count] = arrangement, LayoutWriter(self._group, arrangement), weights
         return self._arranged[count]
 
-    def _sample(self, tensors: Sequence[Tensor], deadline: float) -> list[bytes]:
-        """A few values of each tensor."""
-        kinds, samples = defaultdict(list), [b""] * len(tensors)
-        for index, tensor in enumerate(tensors):
-            kinds[tensor.device, tensor.dtype].append(index)
-        for indices in kinds.values():
-            views = [diagonal(tensors[index], _SAMPLED_VALUES) for index in indices]
-            with self._beside_training():
-                joined = torch.cat(views)
-            (data,), start = to_bytes([on_host(joined, self._group.side, deadline)]), 0
-            for index, view in zip(indices, views, strict=True):
-                samples[index] = data[start : (start := start + view.nbytes)]
-        return samples
-
     def _was_written(self, before: Reading, deadline: float) -> bool:
         if before.written():
             return True
-        with self._beside_training():
+        with beside_training(self._group.side):
             now = self._watch.read(before.tensors)
         one, other = (
             [on_host(values, self._group.side, deadline) for _, values in each.samples] for each in (before, now)
         )
         return to_bytes(one) != to_bytes(other)
-
-    def _beside_training(self) -> contextlib.AbstractContextManager:
-        return contextlib.nullcontext() if self._group.side is None else self._group.side.current()
 
     def _name(
         self,

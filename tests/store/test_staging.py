@@ -259,7 +259,7 @@ def test_training_outlives_its_store(nodes):
 def test_a_store_that_dies_during_the_copy_leaves_no_share(nodes, monkeypatch):
     rank, copy_to_host = Rank(nodes, "a").train(), staging.copy_to_host
     monkeypatch.setattr(staging, "copy_to_host", lambda *arguments: (nodes.kill("a"), copy_to_host(*arguments)))
-    until(lambda: (rank.stage(needed=False).held == () and "a" not in nodes.stores))
+    until(lambda: rank.stage(needed=False).held == () and "a" not in nodes.stores)
     nodes["a"]
     with pytest.raises(TimeoutError, match="store has gone"):
         rank.stage()

@@ -104,11 +104,11 @@ def _measure_memory(workers: int) -> Finding:
     from raywatch.ray_train import import_quickly
 
     import_quickly("ray.train.torch")
-    from raywatch.supervisor.snapshots.archive import available_memory, room_for_state
 
     # This process has imported what a worker does. Each worker has an understudy, and the driver a controller.
     needed = psutil.Process().memory_full_info().uss * max(2 * workers, 1)
-    available, room = available_memory(), room_for_state()
+    available = max(0, free_memory())
+    room = max(0, available - needed) // 2  # A node's store holds up to two snapshots.
     values = {"available_bytes": available, "needed_bytes": needed, "state_bytes": room}
     if available < needed:
         detail = f"{available / _GIB:.1f} GiB are free, and the run's processes alone take {needed / _GIB:.1f} GiB"
