@@ -76,7 +76,7 @@ class Shards:
                 return Held(bytearray(size), size) if self._pool.has_room_for_mirror(size) else None
             if mirror:
                 buffer = self._pool.take_for_mirror(size)
-                return buffer and Held(buffer, size)
+                return None if buffer is None else Held(buffer, size)
             if ready := self._pool.take_ready([size]):
                 return Held(ready[0], size)
             if size < HEAP_BYTES and self._pool.make_room(size):

@@ -92,7 +92,7 @@ def restore_update(group: Group, values: Values, optimizer: str) -> None:
             each.target.param_groups[:] = groups
 
 
-def _saved(values: Values, path: Path) -> Tensor:
+def _saved(values: Values, path: Path) -> Any:
     return reduce(operator.getitem, path, values.states)
 
 

@@ -17,6 +17,7 @@ import raywatch
 from raywatch.cloud import presence
 from raywatch.diagnose.words import counted
 from raywatch.sentinel.gpu import Gpus
+from raywatch.store.memory import free_memory
 from raywatch.ui.check import storage
 from raywatch.ui.check.report import Finding, Report, error_text, failed, passed
 
