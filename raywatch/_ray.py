@@ -27,6 +27,12 @@ def session_folder() -> str:
     return worker._global_node.get_session_dir_path()
 
 
+def get_beside_loop(references: list[Any], timeout_s: float) -> list[Any]:
+    """`ray.get` for a thread of an async actor, without Ray's warning that it blocks the actor's loop."""
+    worker.blocking_get_inside_async_warned = True
+    return ray.get(references, timeout=timeout_s)
+
+
 def draining_nodes() -> dict[str, float | None]:
     """The Unix time at which each draining node goes away, if it has said."""
     return {node: ms / 1000 or None for node, ms in (state.state.get_draining_nodes() or {}).items()}

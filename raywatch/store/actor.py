@@ -2,24 +2,45 @@
 
 import asyncio
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
+import ray
 
+from raywatch import _ray
 from raywatch.messages.heartbeat import node_folder
 from raywatch.store.shard_store import ShardStore
+
+_PIECE_BYTES = 100_000
+"""Ray sends a result of up to 100 KiB in the reply itself, from process to process.
+
+A larger one goes through both nodes' object stores. That is no faster, takes hundreds of megabytes there because Ray
+frees them only once a second, and waits whenever the user's data has filled them.
+"""
+
+
+class _Pieces:
+    def __init__(self, references: list[ray.ObjectRef]) -> None:
+        self._references = references
+
+    def result(self, timeout: float) -> list[bytes]:
+        return _ray.get_beside_loop(self._references, timeout)
 
 
 class _RemotePeer:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def read_chunk(self, name: str, offset: int, size: int, reader: str) -> "Future[Any]":
-        return self._actor.read_chunk.remote(name, offset, size, reader).future()
+    def read_chunk(self, name: str, offset: int, size: int, reader: str) -> _Pieces:
+        count = len(_starts(size))
+        return _Pieces(self._actor.read_chunk.options(num_returns=count).remote(name, offset, size, reader))
 
     def end_read(self, reader: str) -> None:
         self._actor.end_read.remote(reader)
+
+
+def _starts(size: int) -> range:
+    """At least two, since Ray does not unpack a single result."""
+    return range(0, max(size, 2 * _PIECE_BYTES), _PIECE_BYTES)
 
 
 class StoreActor:
@@ -47,9 +68,9 @@ class StoreActor:
     async def next_warning(self) -> tuple[str, str]:
         return await self._warnings.get()
 
-    async def read_chunk(self, name: str, offset: int, size: int, reader: str) -> np.ndarray:
-        """An array, which Ray copies straight into its object store and hands to the reader as a view."""
-        return np.frombuffer(self._store.read_chunk(name, offset, size, reader).result(), np.uint8)
+    async def read_chunk(self, name: str, offset: int, size: int, reader: str) -> list[bytes]:
+        (chunk,) = self._store.read_chunk(name, offset, size, reader).result()
+        return [bytes(chunk[start : start + _PIECE_BYTES]) for start in _starts(size)]
 
     async def end_read(self, reader: str) -> None:
         self._store.end_read(reader)

@@ -98,12 +98,12 @@ class ShardStore:
     async def load(self, storage: Storage, folder: str, manifest: Manifest) -> Snapshot:
         return await self._in_thread(partial(load_checkpoint, self._shards, storage.filesystem, folder, manifest))
 
-    def read_chunk(self, name: str, offset: int, size: int, reader: str) -> "Future[memoryview]":
+    def read_chunk(self, name: str, offset: int, size: int, reader: str) -> "Future[list[memoryview]]":
         """With `end_read`, this makes it a `Peer`. The future is done at once."""
         if self._pool.closed:
             raise StoreLost("its store has died")
-        chunk: Future[memoryview] = Future()
-        chunk.set_result(self._shards.lend(name, reader)[offset : offset + size])
+        chunk: Future[list[memoryview]] = Future()
+        chunk.set_result([self._shards.lend(name, reader)[offset : offset + size]])
         return chunk
 
     def end_read(self, reader: str) -> None:

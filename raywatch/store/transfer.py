@@ -5,12 +5,11 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Protocol
 
 from raywatch.checkpoint.snapshot import Shard
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 4_000_000
 AHEAD = 4
 SILENT_S = 3.0
 """A source that sends no chunk for so long has to let the next one try."""
@@ -18,11 +17,16 @@ ROUNDS = 3
 """How often the sources are gone through, each time with twice the patience, before the shard is given up."""
 
 
+class Chunk(Protocol):
+    def result(self, timeout: float) -> Sequence[bytes | memoryview]:
+        """Its bytes, in pieces. Raises TimeoutError."""
+
+
 class Peer(Protocol):
     """Another node's store."""
 
-    def read_chunk(self, name: str, offset: int, size: int, reader: str) -> "Future[Any]":
-        """Gives something with the buffer protocol. The shard is then kept for this reader, even if it is dropped."""
+    def read_chunk(self, name: str, offset: int, size: int, reader: str) -> Chunk:
+        """Does not wait. The shard is then kept for this reader, even if it is dropped."""
 
     def end_read(self, reader: str) -> None: ...
 
@@ -60,16 +64,16 @@ class Transfers:
     ) -> Generator[memoryview, None, None]:
         peer, reader = self._peers(node), uuid.uuid4().hex
         offsets = deque(range(start, stop, CHUNK_BYTES))
-        asked: deque[tuple[int, Future[Any]]] = deque()
+        asked: deque[tuple[int, Chunk]] = deque()
         try:
             while offsets or asked:
                 while offsets and len(asked) < AHEAD:
                     size = min(CHUNK_BYTES, stop - offsets[0])
                     asked.append((size, peer.read_chunk(shard.name, offsets.popleft(), size, reader)))
                 size, answer = asked.popleft()
-                chunk = memoryview(answer.result(patience_s))
-                if len(chunk) != size:
+                pieces = answer.result(patience_s)
+                if sum(map(len, pieces)) != size:
                     raise ValueError("its shard of that name has another size")
-                yield chunk
+                yield from map(memoryview, filter(None, pieces))
         finally:
             peer.end_read(reader)

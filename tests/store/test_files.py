@@ -182,7 +182,7 @@ def test_large_values_that_a_dead_rank_left_become_shards(nodes):
     assert run(nodes["a"].read_left(files._pid, (3, 0, True, False))) is None
     found, own = run(nodes["a"].read_left(files._pid, key))
     assert (found, own.state, own.large["lost"]) == (key, b"state", None)
-    assert nodes["a"].read_chunk(own.large["kept"].name, 0, 1 << 30, "test").result() == b"values" * 1_000_000
+    assert nodes["a"].read_chunk(own.large["kept"].name, 0, 1 << 30, "test").result() == [b"values" * 1_000_000]
 
 
 def test_the_store_imports_neither_torch_nor_ray_train():

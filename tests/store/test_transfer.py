@@ -33,7 +33,7 @@ def shard(nodes, monkeypatch):
 
 
 def content(store):
-    return bytes(store.read_chunk("shard", 0, len(DATA), "test").result())
+    return bytes(store.read_chunk("shard", 0, len(DATA), "test").result()[0])
 
 
 def test_a_source_that_falls_silent_is_left_for_the_next(nodes, shard):
