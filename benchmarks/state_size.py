@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.results import Results, parser
-from tests.state.harness import ProcessCrew, Run, folder, wait_until
+from tests.state.harness import ProcessCrew, folder, wait_until
+from tests.state.run import Run
 
 REPEATS = 5
 

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.results import Results, parser
-from tests.state.harness import Run, folder
+from tests.state.harness import folder
+from tests.state.run import Run
 
 TURNS, STEPS = 200, 50
 TRACKED = {"a model and its optimizer": False, "also BatchNorm's buffers, a scheduler and a dict": True}

@@ -4,6 +4,7 @@ import pytest
 
 from raywatch.checkpoint.storage import Storage
 from tests.state.harness import folder
+from tests.state.run import OPEN_RUNS
 
 
 def pytest_collection_modifyitems(items):
@@ -15,6 +16,13 @@ def pytest_collection_modifyitems(items):
             # A scheduler says this when a scaler has skipped the first step.
             item.add_marker(pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step"))
             item.add_marker(pytest.mark.filterwarnings("ignore:'set_vital' is deprecated"))  # from torchdata
+
+
+@pytest.fixture(autouse=True)
+def closed_runs():
+    yield
+    for run in list(OPEN_RUNS):
+        run.close()
 
 
 @pytest.fixture

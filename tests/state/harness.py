@@ -1,4 +1,4 @@
-"""Runs a tracked function under the real Keeper and the real worker code, with no cluster.
+"""Runs a tracked function with the real worker code, for `tests.state.run.Run`.
 
 A crew is one attempt's ranks. `ThreadCrew` is quick enough to put a fault at every point of a loop, and `ProcessCrew`
 has real processes, DDP and SIGKILL.
@@ -24,33 +24,32 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from pyarrow.fs import LocalFileSystem
-from raywatch.supervisor.snapshots.keeper import Keeper
 
 import raywatch
-from raywatch.checkpoint.snapshot import Written
 from raywatch.checkpoint.storage import Storage
 from raywatch.diagnose.phases import Phase
-from raywatch.messages.link import Link, ReadLeft
-from raywatch.messages.snapshots import Halt, Received
-from raywatch.node.left import read_left
-from raywatch.supervisor.snapshots.rescue import Deadlines
+from raywatch.messages.link import Link
+from raywatch.messages.snapshots import Halt, Save, Saved, Staged
 from raywatch.worker import attachment as worker
 from raywatch.worker.objects.group import Group
 from raywatch.worker.track import TrackedState
 
-PATIENT = Deadlines(first_answer_s=60, other_answers_s=60, blamed_s=10, last_resort_s=10, copy_s=60)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`kind` is "kill" (the rank is gone), "kill_node" (its files too), "raise" (it is blamed but answers),
-    "kill_all" or "move" (planned)."""
+    """`kind` is "kill" (the rank is gone), "kill_node" (its store too), "raise" (it is blamed but answers),
+    "kill_all", "kill_nodes" (all of them) or "move" (planned)."""
 
     kind: str
     rank: int
     point: str
     epoch: int
     batch: int | None = None
+
+    @property
+    def kills_all(self):
+        return self.kind in ("kill_all", "kill_nodes")
 
 
 class Gone(BaseException):
@@ -85,65 +84,6 @@ def folder(path, keep=3, every_s=300.0, score=None):
     return Storage(LocalFileSystem(), str(path), keep, every_s, score)
 
 
-class Run:
-    """Plays the controller."""
-
-    def __init__(self, storage, config=None, crew=None, deadlines=PATIENT, **keeper_options):
-        self.storage, self._crew_type = storage, crew or ThreadCrew
-        self.events, self.rescues, self.reached, self.notes = [], [], [], []
-        self.keeper = Keeper(storage, config, self._emit, deadlines, **keeper_options)
-        self.crew, self.unsaved, self._numbers = None, None, itertools.count(1)
-
-    def _emit(self, kind, **fields):
-        self.events.append({"kind": kind, **fields})
-
-    def said(self, kind):
-        return [event["message"] for event in self.events if event["kind"] == kind]
-
-    def saved_steps(self):
-        return [event["step"] for event in self.events if event["kind"] == "checkpoint"]
-
-    def start(self, function, world_size, fault=None):
-        self.crew = crew = self._crew_type(world_size, fault, self.keeper.receive)
-        crew.start(function, self.storage, self.keeper.begin_attempt(crew.ask, world_size, next(self._numbers)))
-        return crew
-
-    def fail(self, function, world_size, fault):
-        """One attempt that ends in this fault. Returns the rescue."""
-        crew = self.start(function, world_size, fault)
-        try:
-            wait_until(lambda: crew.fired or crew.ended())
-            assert crew.fired, f"{fault} never fired: {crew.outcomes}"
-            if fault.kind == "move":
-                # The rank holds still until it has been halted, so the move cannot come too late.
-                rescue = self.keeper.rescue(list(range(world_size)), set(), patience_s=60)
-            else:
-                wait_until(crew.stopped)
-                alive = [] if fault.kind == "kill_all" else list(range(world_size))
-                rescue = self.keeper.rescue(alive, {fault.rank}, patience_s=0)
-            self.reached.append(crew.step())
-            self.notes += self.keeper.take_notes()
-        finally:
-            crew.kill()
-        self.rescues.append(rescue)
-        return rescue
-
-    def finish(self, function, world_size):
-        """One attempt without a fault. Returns what each rank returned, or raises what one raised."""
-        crew = self.start(function, world_size)
-        try:
-            wait_until(crew.ended)
-            outcomes = [crew.outcomes[rank] for rank in range(world_size)]
-            if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
-                raise min(errors, key=lambda error: isinstance(error, ConnectionError))
-            self.keeper.secure_last()
-            self.notes += self.keeper.take_notes()
-        finally:
-            crew.kill()
-        self.unsaved = self.keeper.finish({"done": True}, outcomes[0])
-        return outcomes
-
-
 class _Rank:
     """What a training function sees of its crew."""
 
@@ -157,33 +97,14 @@ class _Rank:
             self.fire(fault.kind)
 
     def report(self, **metrics):
-        self.attachment().vault.reported(metrics, scored=False)
+        self.attachment().reported(metrics, scored=False)
         self.mean(torch.zeros(1))
-        self.attachment().vault.reported(metrics, scored=True)
+        self.attachment().reported(metrics, scored=True)
 
     def wait_for_storage(self):
         with self.aside():
-            assert self.attachment().vault.saver.wait(120)
-
-
-class _Nodes:
-    """A folder for each rank, and the sentinel's reading of it."""
-
-    def __init__(self, fault):
-        self._root, self._fault = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), fault
-        self.close = self._root.cleanup
-
-    def folder(self, rank):
-        path = Path(self._root.name, str(rank))
-        path.mkdir(exist_ok=True)
-        return path
-
-    def read(self, rank, pid, request):
-        if self._fault and (self._fault.kind, self._fault.rank) == ("kill_node", rank):
-            raise ConnectionError(f"the node of rank {rank} is gone")
-        future = Future()
-        future.set_result(read_left(self.folder(rank), pid, request.key))
-        return future
+            assert self.attachment().rank.snapshots.flush(120)
+            self.await_writer()
 
 
 class _TurnTakingProgress(Progress):
@@ -205,20 +126,25 @@ class ThreadCrew:
     # Threads share the random generators, so only one rank computes at a time, with its own generators put in place.
     _turn = threading.Lock()
 
-    def __init__(self, world_size, fault, receive):
-        self.world_size, self._fault, self._receive = world_size, fault, receive
+    def __init__(self, world_size, fault, run, receive):
+        self.world_size, self._fault, self._run, self._receive = world_size, fault, run, receive
         self.fired, self.outcomes, self.dead = False, {}, set()
         self.attachments, self._threads = {}, []
         self._actors = [ThreadPoolExecutor(1) for _ in range(world_size)]
         self._changed = threading.Condition()
-        self._sums, self._nodes = defaultdict(dict), _Nodes(fault)
+        self._sums = defaultdict(dict)
 
-    def start(self, function, storage, resume):
+    def launch(self, function):
+        self._function = function
+
+    def pid(self, rank):
+        return os.getpid()
+
+    def start(self, storage, resume, folders):
         for rank in range(self.world_size):
-            ends = _TurnTakingProgress(), self._sender(rank), self._nodes.folder(rank), self.on_non_finite
-            link = Link(rank, self.world_size, rank < 2, storage, _shipped(resume), *ends)
-            self.attachments[rank] = worker.Attachment(link)
-            self._threads.append(threading.Thread(target=self._main, args=(function, rank), daemon=True))
+            ends = _TurnTakingProgress(), self._sender(rank), folders[rank], self.on_non_finite
+            self.attachments[rank] = worker.Attachment(Link(rank, self.world_size, storage, _shipped(resume), *ends))
+            self._threads.append(threading.Thread(target=self._main, args=(self._function, rank), daemon=True))
         for thread in self._threads:
             thread.start()
 
@@ -226,14 +152,12 @@ class ThreadCrew:
         def send(message):
             if rank not in self.dead:
                 self._receive(rank, message)
-            elif isinstance(message, Written):  # lets the dead rank's writer thread end
-                self.attachments[rank].answer(Received(message.name))
+            elif isinstance(message, Staged) and message.save in (Save.BEST, Save.FINAL):  # lets its thread end
+                self.attachments[rank].answer(Saved(message.key))
 
         return send
 
     def ask(self, rank, request):
-        if isinstance(request, ReadLeft):
-            return self._nodes.read(rank, os.getpid(), request)
         if rank in self.dead:
             raise ConnectionError(f"rank {rank} is dead")
         return self._actors[rank].submit(lambda: _shipped(self.attachments[rank].answer(request)))
@@ -244,18 +168,18 @@ class ThreadCrew:
     stopped = ended
 
     def step(self):
-        return max(attachment.link.progress.step for attachment in self.attachments.values())
+        return max((each.link.progress.step for each in list(self.attachments.values())), default=0)
 
     def kill(self):
         with self._changed:
             self.dead.update(range(self.world_size))
             self._changed.notify_all()
-        for rank, actor in enumerate(self._actors):
+        for actor in self._actors:
             actor.shutdown()
-            self.attachments[rank].answer(Halt(step=1 << 60))
+        for attachment in self.attachments.values():
+            attachment.answer(Halt(step=1 << 60))
         for thread in self._threads:
             thread.join(120)
-        self._nodes.close()
 
     def _main(self, function, rank):
         progress = self.attachments[rank].link.progress
@@ -283,6 +207,9 @@ class _ThreadRank(_Rank):
 
     def track(self, **objects):
         return TrackedState(Group(objects), self.attachment())
+
+    def await_writer(self):
+        self._crew._run.wait_for_storage()
 
     def wrap(self, model):
         return model
@@ -325,14 +252,15 @@ class _ThreadRank(_Rank):
     def fire(self, kind):
         crew = self._crew
         if kind.startswith("kill"):
-            crew.dead.update(range(self.world_size) if kind == "kill_all" else [self.rank])
+            crew.dead.update(range(self.world_size) if crew._fault.kills_all else [self.rank])
+            crew._run.lose_nodes(crew._fault)
         crew.fired = True
         if kind == "move":
             with self.aside():
                 wait_until(lambda: all(each.halt for each in crew.attachments.values()))
         else:
             for each in crew.attachments.values():  # as the rescue would, which here comes only when all have ended
-                each.vault and each.vault.checks.halt()
+                each.rank and each.rank.checks.halt()
             raise RuntimeError("the planted fault") if kind == "raise" else Gone
 
 
@@ -343,39 +271,46 @@ def _shipped(value):
     return pickle.loads(pickled, buffers=[bytes(buffer.raw()) for buffer in buffers])
 
 
+_WRITTEN = "the writer is idle"
+
+
 class ProcessCrew:
     # Forking from a server that has imported torch saves seconds for each process.
     _context = multiprocessing.get_context("forkserver")
     _context.set_forkserver_preload(["torch._dynamo", __name__])
 
-    def __init__(self, world_size, fault, receive):
-        self.world_size, self._fault, self._receive = world_size, fault, receive
+    def __init__(self, world_size, fault, run, receive):
+        self.world_size, self._fault, self._run, self._receive = world_size, fault, run, receive
         self.fired, self.outcomes, self.processes = False, {}, []
         self._lines, self._listeners, self._pending = [], [], defaultdict(list)
         self._lock = threading.Lock()
         self._steps = self._context.RawArray("q", world_size)
-        self._rendezvous, self._nodes = tempfile.TemporaryDirectory(), _Nodes(fault)
+        self._rendezvous = tempfile.TemporaryDirectory()
 
-    def start(self, function, storage, resume):
+    def launch(self, function):
         for rank in range(self.world_size):
             ours, theirs = self._context.Pipe()
-            arguments = function, rank, self._fault, storage, resume, theirs, self._steps, self._rendezvous.name
-            arguments += (self._nodes.folder(rank),)
+            arguments = function, rank, self._fault, theirs, self._steps, self._rendezvous.name
             self.processes.append(self._context.Process(target=_process_main, args=arguments))
             self.processes[rank].start()
             theirs.close()
             self._lines.append(_Line(ours))
+
+    def pid(self, rank):
+        return self.processes[rank].pid
+
+    def start(self, storage, resume, folders):
         for rank in range(self.world_size):
+            self._lines[rank].send((storage, resume, folders[rank]))
             self._listeners.append(threading.Thread(target=self._listen, args=(rank,), daemon=True))
             self._listeners[rank].start()
 
     def ask(self, rank, request):
-        if isinstance(request, ReadLeft):
-            return self._nodes.read(rank, self.processes[rank].pid, request)
         future = Future()
         with self._lock:
             if self._pending[rank] is None:
                 raise ConnectionError(f"rank {rank} is dead")
+            future.set_running_or_notify_cancel()
             self._pending[rank].append(future)
             self._lines[rank].send(request)
         return future
@@ -390,16 +325,24 @@ class ProcessCrew:
                     self._receive(rank, value)
                 elif kind == "outcome":
                     self.outcomes[rank] = value
+                elif kind == "await writer":
+                    threading.Thread(target=self._await_writer, args=(rank,), daemon=True).start()
                 else:
                     self.fired = True
                     if value.startswith("kill"):
-                        for victim in self.processes if value == "kill_all" else [self.processes[rank]]:
+                        for victim in self.processes if self._fault.kills_all else [self.processes[rank]]:
                             _kill(victim)
+                        self._run.lose_nodes(self._fault)
         with self._lock:
             pending, self._pending[rank] = self._pending[rank], None
         for future in pending:
             future.set_exception(ConnectionError(f"rank {rank} is dead"))
         self.outcomes.setdefault(rank, ConnectionError(f"rank {rank} is dead"))
+
+    def _await_writer(self, rank):
+        self._run.wait_for_storage()
+        with suppress(OSError):
+            self._lines[rank].send(_WRITTEN)
 
     def ended(self):
         return len(self.outcomes) == self.world_size
@@ -417,7 +360,6 @@ class ProcessCrew:
         for each in (*self.processes, *self._listeners):
             each.join(120)
         self._rendezvous.cleanup()
-        self._nodes.close()
 
 
 def _kill(process):
@@ -468,7 +410,11 @@ class _ProcessRank(_Rank):
 
     def __init__(self, rank, world_size, fault, line):
         super().__init__(rank, world_size, fault)
-        self._line = line
+        self._line, self.written = line, threading.Semaphore(0)
+
+    def await_writer(self):
+        self._line.send(("await writer", None))
+        assert self.written.acquire(timeout=120)
 
     def wrap(self, model):
         return torch.nn.parallel.DistributedDataParallel(model) if self.world_size > 1 else model
@@ -489,19 +435,20 @@ class _ProcessRank(_Rank):
         wait_until(lambda: kind == "move" and worker.current_attachment().halt)
 
 
-def _process_main(function, rank, fault, storage, resume, connection, steps, rendezvous, node_folder):
+def _process_main(function, rank, fault, connection, steps, rendezvous):
     os.setpgrp()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     line, world_size = _Line(connection), len(steps)
-    progress = _SharedProgress(steps, rank)
+    storage, resume, node_folder = line.receive()
+    progress, me = _SharedProgress(steps, rank), _ProcessRank(rank, world_size, fault, line)
     ends = progress, lambda message: line.send(("message", message)), node_folder
-    worker.attach(Link(rank, world_size, rank < 2, storage, resume, *ends))
+    worker.attach(Link(rank, world_size, storage, resume, *ends))
 
     def train():
         try:
             dist.init_process_group("gloo", f"file://{rendezvous}/store", rank=rank, world_size=world_size)
-            outcome = function(_ProcessRank(rank, world_size, fault, line))
+            outcome = function(me)
             worker.finish()
         except BaseException:
             outcome = RuntimeError(traceback.format_exc())
@@ -510,5 +457,8 @@ def _process_main(function, rank, fault, storage, resume, connection, steps, ren
     threading.Thread(target=train, daemon=True).start()
     with suppress(EOFError, OSError):
         while True:
-            line.send(("answer", worker.answer(line.receive())))
+            if (request := line.receive()) == _WRITTEN:
+                me.written.release()
+            else:
+                line.send(("answer", worker.answer(request)))
     os.killpg(0, signal.SIGKILL)

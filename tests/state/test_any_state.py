@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.checkpoint.tensors import byte_view
-from tests.state.harness import Fault, Run, folder
+from tests.state.harness import Fault, folder
+from tests.state.run import Run
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 # Not those that torch itself can neither copy nor save: quantised, opaque bits, and less than a byte.
@@ -188,12 +189,12 @@ def agrees(function, path):
     expected = Run(folder(f"{path}/whole")).finish(function, 2)
     run = Run(folder(f"{path}/rescued"))
     assert run.fail(function, 2, Fault("kill", 1, "top", 0, 4)).step == 4
-    run.keeper.flush(120)
-    torch.load(f"{run.keeper.newest_checkpoint()}/optimizer.pt", weights_only=True)
+    run.snapshots.secure()
+    torch.load(f"{run.snapshots.newest_checkpoint()}/optimizer.pt", weights_only=True)
     shutil.copytree(f"{path}/rescued", f"{path}/stored")
     for each in (run, Run(folder(f"{path}/stored"))):
         assert each.finish(function, 2) == expected
-        assert (each.keeper.start_step, each.said("warning"), each.notes) == (4, [], [])
+        assert (each.snapshots.start_step, each.said("warning"), each.notes) == (4, [], [])
 
 
 @pytest.mark.filterwarnings("ignore:Sparse|ComplexHalf")
@@ -235,7 +236,7 @@ def test_channels_last_under_a_fused_optimizer(tmp_path, optimizer):
 @pytest.mark.parametrize("optimizer", FUSED)
 def test_a_checkpoint_without_strides_gets_those_of_the_parameters(tmp_path, monkeypatch, optimizer):
     """As the first release wrote them."""
-    load = Store.load
+    load = CheckpointFolders.load
     monkeypatch.setattr(Store, "load", lambda *arguments: replace(load(*arguments), exact=None))
     agrees(partial(convolution, optimizer=optimizer), tmp_path)
 

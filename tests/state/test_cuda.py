@@ -8,7 +8,8 @@ from raywatch.checkpoint import side_stream as cuda
 from raywatch.checkpoint.tensors import HostCopy
 from raywatch.worker.objects.group import Group
 from raywatch.worker.objects.pickles import Dump, loads
-from tests.state.harness import Fault, ProcessCrew, Run
+from tests.state.harness import Fault, ProcessCrew
+from tests.state.run import Run
 from tests.state.loops import Loop
 from tests.state.test_exactness import check
 
@@ -67,4 +68,4 @@ def test_a_busy_compute_stream_blocks_neither_the_copy_nor_the_deadline():
 @pytest.mark.parametrize("fault", [Fault("kill", 1, "forward", 1, 2), Fault("kill", 0, "evaluation", 1)], ids=str)
 def test_a_run_on_a_gpu_ends_like_one_without_a_fault(fault):
     loop = Loop(device="cuda", data="ray", batch_norm=True, evaluate=True)
-    assert check(loop, 2, [fault], ProcessCrew).rescues[0].source in ("rescue", "kept_copy")
+    assert check(loop, 2, [fault], ProcessCrew).rescues[0].source in ("rescue", "snapshot")

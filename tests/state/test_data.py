@@ -13,7 +13,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import raywatch
-from tests.state.harness import Fault, Run, folder
+from tests.state.harness import Fault, folder
+from tests.state.run import Run
 from tests.state.loops import Augmented
 
 
@@ -56,7 +57,7 @@ def test_two_changes_in_one_epoch_skip_and_repeat_nothing(size, shuffle, layouts
         for attempt, batch in enumerate((1, 3)):
             rescue = run.fail(functions[attempt], layouts[attempt][0], Fault("move", 0, "top", 0, batch))
             assert rescue.step == batch
-            assert run.keeper.global_batch_size == layouts[attempt][0] * layouts[attempt][1]
+            assert run.snapshots.global_batch_size == layouts[attempt][0] * layouts[attempt][1]
         seen = run.finish(functions[2], layouts[2][0])[0]
     assert set(seen) == set(range(size))
     assert len(seen) - size < layouts[2][0]  # DistributedSampler's own padding, which evens out the ranks

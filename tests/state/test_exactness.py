@@ -8,7 +8,8 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.state.harness import Fault, ProcessCrew, Run, ThreadCrew, folder
+from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder
+from tests.state.run import Run
 from tests.state.loops import EPOCH_POINTS, STEP_POINTS, Loop
 
 AFTER_ITS_SHARE = ("backward", "update", "bottom", *EPOCH_POINTS)
@@ -83,9 +84,9 @@ def test_steps_are_redone_only_where_no_survivor_is_clean(loop):
         (("forward", 1, 2), "rescue", 0),
         (("forward", 1, last), "rescue", 0),
         (("update", 1, 1), "rescue", 0),
-        (("update", 1, last), "kept_copy", 1),
-        (("evaluation", 1, None), "kept_copy", 1),
-        (("after", 0, None), "kept_copy", 1),
+        (("update", 1, last), "snapshot", 1),
+        (("evaluation", 1, None), "snapshot", 1),
+        (("after", 0, None), "snapshot", 1),
     ]:
         run = check(loop, 2, [Fault("kill", 0, *point)])
         assert run.reached[0] - run.rescues[0].step == redone, point
@@ -138,7 +139,7 @@ EVERYTHING = Loop(accumulate=2, batches=6, scaler=True, batch_norm=True, evaluat
     ("loop", "world_size", "faults", "sources"),
     [
         (EVERYTHING, 2, [Fault("kill", 1, "forward", 1, 4), Fault("move", 0, "bottom", 2, 3)], ["rescue", "rescue"]),
-        (EVERYTHING, 2, [Fault("kill", 0, "evaluation", 1)], ["kept_copy"]),
+        (EVERYTHING, 2, [Fault("kill", 0, "evaluation", 1)], ["snapshot"]),
         (Loop(width=100_000), 2, [Fault("kill", 0, "top", 1, 2), Fault("kill", 1, "above", 1)], ["rescue", "rescue"]),
         (Loop(loader_workers=2, epochs=2), 2, [Fault("kill", 1, "forward", 1, 2)], ["rescue"]),
         (Loop(compiled=True), 2, [Fault("kill", 0, "forward", 1, 2)], ["rescue"]),
@@ -163,7 +164,7 @@ def test_three_real_processes_agree_up_to_rounding(storage):
 def test_a_new_controller_resumes_from_the_checkpoint(storage, fault):
     first = Run(storage, crew=ProcessCrew)
     step = first.fail(EVERYTHING, 2, fault).step
-    first.keeper.flush(120)
+    first.snapshots.secure()
     second = Run(storage, crew=ProcessCrew)
     assert second.finish(EVERYTHING, 2)[0] == without_fault(EVERYTHING, 2, ProcessCrew)[0]
     assert second.said("note") == [f"resuming from step {step}"]

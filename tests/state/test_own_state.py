@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.diagnose.causes import Cause
 from raywatch.messages.link import KnownFault
 from raywatch.messages.snapshots import Saving
 from raywatch.worker.objects.pickles import loads
-from tests.state.harness import Fault, ProcessCrew, Run, ThreadCrew, folder, wait_until
+from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder, wait_until
+from tests.state.run import Run
 
 LARGE = 1_500_000
 LOSSES = [5, 1, 4, 3, 6, 7, 8, 9]
@@ -93,8 +94,8 @@ def large_values(me):
 def test_a_failed_rank_gets_its_own_values_whatever_their_size(storage, crew):
     run = Run(storage, crew=crew)
     assert run.fail(large_values, 2, Fault("kill", 1, "top", 0, 5)).step == 5
-    run.keeper.flush(120)
-    saved = Store(storage).load(Store(storage).manifests(print)[0])
+    run.snapshots.secure()
+    saved = CheckpointFolders(storage).load(CheckpointFolders(storage).manifests(print)[0])
     assert sorted(saved.ranks[1].large) == ["bank['memory']", "model['queue']", "sums['own']"]
     assert Run(storage, crew=crew).finish(large_values, 2) == [[8, 8, 8, 8 * LARGE], [16, 16, 16, 8 * LARGE]]
 
@@ -134,7 +135,7 @@ def test_a_resize_neither_copies_nor_drops_a_sum_in_silence(storage):
 
 def test_a_slow_controller_makes_no_rank_miss_its_turn(tmp_path):
     run, late, heard = Run(folder(tmp_path, keep=1000)), [], threading.Event()
-    receive = run.keeper.receive
+    receive = run.snapshots.receive
 
     def slowly(rank, message):
         if isinstance(message, Saving):
@@ -142,7 +143,7 @@ def test_a_slow_controller_makes_no_rank_miss_its_turn(tmp_path):
         elif not late or heard.is_set():
             receive(rank, message)
 
-    run.keeper.receive = slowly
+    run.snapshots.receive = slowly
 
     def endless(me):
         model, optimizer = parts()
@@ -154,14 +155,14 @@ def test_a_slow_controller_makes_no_rank_miss_its_turn(tmp_path):
 
     crew = run.start(endless, 3)
     wait_until(lambda: crew.step() > 10)
-    run.keeper.tick(10, 0.05)
-    run.keeper.save_now()
+    run.snapshots.tick(10, 0.05)
+    run.snapshots.save_now()
     wait_until(lambda: late and crew.step() > late[0].key[0] + 100)
     receive(0, late[0])
     heard.set()
     wait_until(run.saved_steps)
     crew.kill()
-    step, store = late[0].key[0], Store(run.storage)
+    step, store = late[0].key[0], CheckpointFolders(run.storage)
     ranks = store.load(store.manifests(print)[-1]).ranks
     assert [loads(ranks[rank].state)["sums"] for rank in range(3)] == [{"rank": r, "steps": step} for r in range(3)]
 
@@ -187,7 +188,7 @@ def test_modules_that_differ_between_ranks_are_refused_and_nothing_is_saved(stor
     run = Run(storage)
     with pytest.raises(KnownFault, match=r"model \(.*\) differs between ranks 0 and 1.*prepare_model") as refusal:
         run.finish(partial(differing, how=how), 2)
-    run.keeper.flush(120)
+    run.snapshots.secure()
     assert refusal.value.lasting and run.saved_steps() == []
 
 
@@ -195,7 +196,7 @@ def test_a_module_that_one_rank_begins_to_change_later_is_refused_then(storage):
     run = Run(storage)
     with pytest.raises(KnownFault, match=r"average \(weight\) differs between ranks 0 and 1 at step 200"):
         run.finish(partial(differing, how="late average"), 2)
-    run.keeper.flush(120)
+    run.snapshots.secure()
     assert run.saved_steps() == [100]
 
 
@@ -306,7 +307,7 @@ def test_weights_that_turn_nan_are_a_fault_and_the_run_can_go_back(tmp_path, sto
     assert (fault.value.cause, fault.value.lasting) == (Cause.NON_FINITE, mode == "stop")
     healthy = partial(diverging, poison=None)
     assert run.finish(healthy, 2) == Run(folder(tmp_path / "whole")).finish(healthy, 2)
-    assert run.keeper.start_step == poison // 5 * 5
+    assert run.snapshots.start_step == poison // 5 * 5
 
 
 def test_own_state_leaves_its_node_often_however_costly_the_fingerprints_are(storage, monkeypatch):

@@ -13,7 +13,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import raywatch
-from tests.state.harness import Fault, ProcessCrew, Run, folder
+from tests.state.harness import Fault, ProcessCrew, folder
+from tests.state.run import Run
 from tests.state.test_released_numbers import WORKERS, Eager, Noisy, draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.state.harness import Run
+from tests.state.run import Run
 
 WEIGHT = 0.519068
 
@@ -45,4 +45,4 @@ def test_format_1_with_large_tensors_a_lost_rank_and_no_strides(storage):
     shutil.copytree(Path(__file__).parent / "format_1_varied", storage.path)
     run = Run(storage)
     assert run.finish(varied, 2) == [(pytest.approx(WEIGHT, rel=1e-5), [12, 12, 12], deque([9, 10, 11]))] * 2
-    assert (run.keeper.start_step, run.said("warning")) == (6, [])
+    assert (run.snapshots.start_step, run.said("warning")) == (6, [])

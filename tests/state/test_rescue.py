@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.checkpoint.snapshot import Position, Written, stride_for
 from raywatch.messages.snapshots import Give, Halt, Received, Saving
 from raywatch.worker.marks import Mark, Marks
 from raywatch.worker.objects.group import Group
 from raywatch.worker.vault import Vault
-from tests.state.harness import PATIENT, Fault, Run, ThreadCrew, wait_until
+from tests.state.harness import Fault, ThreadCrew, wait_until
+from tests.state.run import PATIENT, Run
 from tests.state.loops import Loop
 from tests.state.test_exactness import without_fault
 
@@ -64,22 +65,22 @@ def test_a_silent_blamed_rank_is_not_waited_for(storage):
 
 def test_a_blamed_rank_gives_at_most_its_kept_copy(storage):
     rescue = Run(storage).fail(Loop(), 1, Fault("raise", 0, "forward", 0, 4))
-    assert (rescue.step, rescue.source) == (4, "kept_copy")
+    assert (rescue.step, rescue.source) == (4, "snapshot")
     assert "no healthy worker" in rescue.why
 
 
 def test_with_no_step_there_is_nothing_to_rescue_or_write(storage):
     run = Run(storage)
     rescue = run.fail(Loop(), 2, Fault("raise", 0, "forward", 0, 0))
-    assert (rescue.step, rescue.source, run.keeper.newest_checkpoint()) == (None, "nothing", None)
+    assert (rescue.step, rescue.source, run.snapshots.newest_checkpoint()) == (None, "nothing", None)
 
 
 def test_rescued_state_outlives_all_workers_and_storage_over_several_attempts(storage, monkeypatch):
-    run, release, write = Run(storage), threading.Event(), Store.write
+    run, release, write = Run(storage), threading.Event(), CheckpointFolders.write
     monkeypatch.setattr(Store, "write", lambda *args: (args[2] != "rescue" or release.wait(120)) and write(*args))
     run.fail(Loop(), 3, MIDDLE)
     for _ in range(2):
-        assert run.fail(Loop(), 3, Fault("kill_all", 0, "above", 1)).step == run.keeper.start_step == 7
+        assert run.fail(Loop(), 3, Fault("kill_all", 0, "above", 1)).step == run.snapshots.start_step == 7
     assert 7 not in run.saved_steps()
     release.set()
     assert_ends_well(run)
@@ -89,13 +90,13 @@ def test_rescued_state_outlives_all_workers_and_storage_over_several_attempts(st
 def test_the_controller_lets_go_once_the_state_is_written_and_training_has_moved_on(storage):
     run = Run(storage)
     run.fail(Loop(), 3, MIDDLE)
-    run.keeper.flush(120)
-    run.keeper.tick(7, 0.1)
-    assert run.keeper.rescue([], set(), 0).source == "rescue"
-    run.keeper.tick(8, 0.1)
-    assert run.keeper.rescue([], set(), 0).source == "checkpoint"
+    run.snapshots.secure()
+    run.snapshots.tick(7, 0.1)
+    assert run.snapshots.rescue([], set(), 0).source == "rescue"
+    run.snapshots.tick(8, 0.1)
+    assert run.snapshots.rescue([], set(), 0).source == "checkpoint"
     assert_ends_well(run)
-    assert run.keeper.start_step == 7
+    assert run.snapshots.start_step == 7
 
 
 def test_attempts_that_fail_before_a_step_cost_no_state(storage):
@@ -105,7 +106,7 @@ def test_attempts_that_fail_before_a_step_cost_no_state(storage):
     for _ in range(2):
         assert run.fail(Loop(), 3, Fault("raise", 2, "forward", 1, 2)).step == 7
     assert_ends_well(run)
-    assert (run.keeper.start_step, run.said("note")) == (7, [])
+    assert (run.snapshots.start_step, run.said("note")) == (7, [])
 
 
 def test_non_finite_weights_are_never_rescued(storage, monkeypatch):
@@ -131,7 +132,7 @@ def test_after_a_rescue_no_worker_updates(storage):
     run = Run(storage)
     crew = run.start(Loop(epochs=10**6), 2)
     wait_until(lambda: crew.step() > 3)
-    rescue = run.keeper.rescue([0, 1], set(), patience_s=60)
+    rescue = run.snapshots.rescue([0, 1], set(), patience_s=60)
     with pytest.raises(AssertionError):
         wait_until(lambda: crew.step() != rescue.step, timeout_s=0.3)
     crew.kill()
@@ -148,8 +149,8 @@ def test_lost_messages_lose_no_checkpoint(storage):
         )
 
     run = Run(storage, crew=crew_that(lambda rank, request: failed() if first_time(request) else None))
-    receive = run.keeper.receive
-    run.keeper.receive = lambda rank, message: first_time(message) or receive(rank, message)
+    receive = run.snapshots.receive
+    run.snapshots.receive = lambda rank, message: first_time(message) or receive(rank, message)
     run.finish(Loop(epochs=1), 2)
     assert (run.saved_steps(), len(lost)) == ([5], 3)
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.checkpoint.scores import Score
 from raywatch.messages.link import KnownFault
 from raywatch.supervisor.snapshots.archive import Archive
-from tests.state.harness import Fault, Run, folder, wait_until
+from tests.state.harness import Fault, folder, wait_until
+from tests.state.run import Run
 from tests.state.test_own_state import parts, update
 from tests.state.test_store import steps, train
 
@@ -85,8 +86,8 @@ def test_the_best_checkpoints_are_kept_and_so_is_the_newest(tmp_path, style, fau
     if fault:
         run.fail(function, 2, fault)
     seen = run.finish(function, 2)[0]
-    newest, *best = run.keeper.kept()
-    assert newest[0] == run.keeper.newest_checkpoint() and len(checkpoints(run.storage)) == 3
+    newest, *best = run.snapshots.kept()
+    assert newest[0] == run.snapshots.newest_checkpoint() and len(checkpoints(run.storage)) == 3
     assert [metrics for _, metrics in best] == [{"val_loss": 2.0, "number": 3}, {"val_loss": 1.0, "number": 1}]
     for path, metrics in best:
         assert torch.load(f"{path}/model.pt")["weight"].tolist() == seen[metrics["val_loss"]]
@@ -96,10 +97,10 @@ def test_a_later_launch_keeps_the_best_of_an_earlier_one(tmp_path):
     storage, function = folder(tmp_path, keep=1, score=LOWEST), partial(validating, style="epochs")
     first = Run(storage)
     first.fail(function, 2, Fault("kill_all", 0, "top", 3, 1))
-    first.keeper.flush(120)
+    first.snapshots.secure()
     second = Run(storage)
     second.finish(function, 2)
-    assert [metrics["val_loss"] for _, metrics in second.keeper.kept()] == [7.0, 1.0]
+    assert [metrics["val_loss"] for _, metrics in second.snapshots.kept()] == [7.0, 1.0]
 
 
 def test_a_start_that_was_given_up_installs_nothing(storage, monkeypatch):
@@ -113,7 +114,7 @@ def test_a_start_that_was_given_up_installs_nothing(storage, monkeypatch):
 
     def given_up():
         with pytest.raises(RuntimeError, match="given up") as error:
-            run.keeper.begin_attempt(None, 1, 0)
+            run.snapshots.begin_attempt(None, 1, 0)
         late.append(error)
 
     monkeypatch.setattr(Archive, "choose", first_one_is_slow)
@@ -133,15 +134,15 @@ def test_a_long_evaluation_does_not_keep_the_epoch_from_being_saved(tmp_path):
             for _ in state.batches(range(4)):
                 update(me, model, optimizer)
             with me.aside():
-                wait_until(lambda: run.keeper.tick(4, 0.1) or run.saved_steps())
+                wait_until(lambda: run.snapshots.tick(4, 0.1) or run.saved_steps())
 
     run.finish(function, 1)
     assert run.saved_steps() == [3, 4]
 
 
 def test_checkpoints_are_overdue_after_three_intervals_with_unsaved_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("raywatch.supervisor.snapshots.keeper._LEAST_OVERDUE_S", 0)
-    run, write = Run(folder(tmp_path, every_s=0.01)), Store._save
+    monkeypatch.setattr("raywatch.supervisor.snapshots.snapshots._LEAST_OVERDUE_S", 0)
+    run, write = Run(folder(tmp_path, every_s=0.01)), CheckpointFolders._save
 
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -150,11 +151,11 @@ def test_checkpoints_are_overdue_after_three_intervals_with_unsaved_steps(tmp_pa
         model, optimizer = parts()
         for step in me.track(model=model, optimizer=optimizer).steps(10**9):
             update(me, model, optimizer)
-            run.keeper.tick(step, 0.001)
+            run.snapshots.tick(step, 0.001)
 
     monkeypatch.setattr(Store, "_save", full)
     crew = run.start(function, 1)
-    wait_until(lambda: "the run has none: no checkpoint at step" in (run.keeper.overdue() or ""))
+    wait_until(lambda: "the run has none: no checkpoint at step" in (run.snapshots.overdue() or ""))
     monkeypatch.setattr(Store, "_save", write)
-    wait_until(lambda: run.saved_steps() and run.keeper.overdue() is None)
+    wait_until(lambda: run.saved_steps() and run.snapshots.overdue() is None)
     crew.kill()

@@ -22,9 +22,10 @@ from pyarrow.fs import AwsStandardS3RetryStrategy, FSSpecHandler, PyFileSystem
 
 from raywatch import files
 from raywatch.checkpoint import reach, reported
-from raywatch.checkpoint.folders import Store
+from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.worker.objects.pickles import loads
-from tests.state.harness import PATIENT, Fault, ProcessCrew, Run, ThreadCrew, folder, wait_until
+from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder, wait_until
+from tests.state.run import PATIENT, Run
 from tests.state.loops import Loop
 
 
@@ -46,7 +47,7 @@ def train(me, epochs=3, width=4, poison=None, after_epoch=lambda epoch: None):
 
 
 def manifests(storage, damaged=False):
-    return Store(storage).manifests(lambda name, damage: damaged or pytest.fail(damage))
+    return CheckpointFolders(storage).manifests(lambda name, damage: damaged or pytest.fail(damage))
 
 
 def steps(storage, damaged=False):
@@ -63,8 +64,8 @@ def test_each_epoch_is_saved_and_three_are_kept(any_storage):
     assert run.saved_steps() == [2, 4, 6, 8, 10]
     assert steps(any_storage) == [10, 8, 6]
     assert len(folders(any_storage)) == 3
-    assert run.keeper.last_write_s > 0
-    assert run.keeper.newest_checkpoint() == Store(any_storage).path(manifests(any_storage)[0].name)
+    assert run.snapshots.writer.last_write_s > 0
+    assert run.snapshots.newest_checkpoint() == CheckpointFolders(any_storage).path(manifests(any_storage)[0].name)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_each_epoch_is_saved_and_three_are_kept(any_storage):
 def test_a_damaged_checkpoint_is_passed_over(any_storage, file, harm):
     first = Run(any_storage)
     first.finish(train, 1)
-    filesystem, path = any_storage.filesystem, f"{first.keeper.newest_checkpoint()}/{file}"
+    filesystem, path = any_storage.filesystem, f"{first.snapshots.newest_checkpoint()}/{file}"
     if harm:
         files.write(filesystem, path, harm(files.read(filesystem, path)))
     else:
@@ -103,7 +104,7 @@ def test_non_finite_weights_never_push_out_a_good_checkpoint(any_storage, monkey
 
 def dies_while_writing(me):
     def kill_after_first_file(frame, event, _):
-        if event == "return" and frame.f_code is Store._save.__code__:
+        if event == "return" and frame.f_code is CheckpointFolders._save.__code__:
             os.kill(os.getpid(), signal.SIGKILL)
 
     return train(me, after_epoch=lambda epoch: epoch == 1 and threading.setprofile(kill_after_first_file))
@@ -216,13 +217,13 @@ def test_a_checkpoint_comes_on_time_and_on_a_notice(tmp_path):
 
     for every_s, nudge in ((0.01, lambda keeper: keeper.tick(1, 1e-3)), (300, lambda keeper: keeper.save_now())):
         run = Run(folder(tmp_path / str(every_s), keep=1000, every_s=every_s))
-        run.keeper.tick(1, 1e-3)
+        run.snapshots.tick(1, 1e-3)
         crew = run.start(partial(endless, run=run), 2)
         wait_until(lambda: nudge(run.keeper) or crew.ended())  # noqa: B023
         crew.kill()
         manifest = manifests(run.storage)[-1]
         assert not manifest.position.final
-        for rank, own in Store(run.storage).load(manifest).ranks.items():
+        for rank, own in CheckpointFolders(run.storage).load(manifest).ranks.items():
             assert loads(own.state)["sums"] == {"rank": rank, "steps": manifest.position.step}
 
 
@@ -248,7 +249,7 @@ def test_the_model_comes_out_in_plain_types_and_goes_back_in_its_own(storage):
     run = Run(storage)
     run.finish(partial(awkward, epochs=1), 1)
     saved = {
-        path.stem: torch.load(path, weights_only=True) for path in Path(run.keeper.newest_checkpoint()).glob("*.pt")
+        path.stem: torch.load(path, weights_only=True) for path in Path(run.snapshots.newest_checkpoint()).glob("*.pt")
     }
     assert list(saved["model"]) == ["0.weight", "0.bias", "1.weight", "1.bias"]
     assert saved["model"]["0.weight"].dtype == torch.bfloat16

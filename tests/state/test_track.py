@@ -13,7 +13,8 @@ from raywatch import files
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.snapshots import Save
 from raywatch.worker.attachment import AlreadyFinished
-from tests.state.harness import Fault, ProcessCrew, Run, folder, wait_until
+from tests.state.harness import Fault, ProcessCrew, folder, wait_until
+from tests.state.run import Run
 from tests.state.loops import Loop
 
 
@@ -81,7 +82,7 @@ def test_a_finished_run_trains_no_further_until_it_gets_more_epochs(storage, sto
     again = Run(storage)
     with pytest.raises(AlreadyFinished):
         again.finish(simple, 1)
-    assert again.keeper.finished_result() == ({"done": True}, ran)
+    assert again.snapshots.finished_result() == ({"done": True}, ran)
     assert again.said("note")[0].startswith("already finished") and again.saved_steps() == []
     assert Run(storage).finish(partial(simple, epochs=4), 1)[0] == list(range(len(ran), 4))
 
@@ -97,7 +98,7 @@ def test_a_loop_without_epochs_goes_on_when_given_more_steps(tmp_path, storage):
 def test_a_run_whose_last_rank_never_returned_is_not_finished(storage):
     first = Run(storage)
     first.fail(Loop(), 2, Fault("kill", 1, "after", 0))
-    first.keeper.flush(120)
+    first.snapshots.secure()
     assert Run(storage).finish(Loop(), 2)[0]["shared"]["step"] == 15
 
 

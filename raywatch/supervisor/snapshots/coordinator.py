@@ -121,7 +121,10 @@ class Snapshots:
                 changes = settings.changes(chosen[0].config, self._archive.config)
                 self._notes.on_track = [note for note in (resuming, changes) if note]
         self._require_newest(number)
-        return self._install(number, ranks, plan)
+        used = self._attempt.nodes if self._attempt else ()
+        resume = self._install(number, ranks, plan)
+        await self._inventory.sweep(used, self._wanted(), nodes)
+        return resume
 
     def receive(self, number: int, rank: int, message: Any) -> None:
         attempt = self._attempt
@@ -310,7 +313,7 @@ class Snapshots:
             self._archive.newest = None
         self._archive.abandon_final()
         self._kept.keep_only(start)
-        self._inventory.sweep(self._wanted())
+        self._drop_unused()
         if plan is not None:
             self._kept.deliver(plan.fetches)
         self._notes.begin_attempt()

@@ -69,11 +69,15 @@ class ShardInventory:
                     names -= surplus
                     self._stores.at(node).drop(here)
 
-    def sweep(self, wanted: set[str]) -> None:
-        """Between two attempts: also frees what the last one's workers never reported."""
-        self.keep(wanted)
-        for node in self.view():
-            start_task(self.call(node, lambda store: store.keep_only(sorted(wanted)), self._deadlines.store_s))
+    async def sweep(self, used: Collection[str], wanted: set[str], next_used: Collection[str]) -> None:
+        """Frees what the last attempt's workers never reported, before the next attempt's workers come."""
+        names = sorted(wanted)
+        swept = {
+            node: start_task(self.call(node, lambda store: store.keep_only(names), self._deadlines.store_s))
+            for node in self.view(also=next_used)
+            if node in used
+        }
+        await wait_for([task for node, task in swept.items() if node in next_used], self._deadlines.store_s)
 
     def tend(self, training: Collection[str], sizes: Sequence[int], needed: Callable[[str], bool]) -> None:
         """Keeps a store on each node with a seat, and ends the others. A spare's gets ready for `sizes`."""

@@ -34,7 +34,7 @@ async def insist(writer: CheckpointWriter, archive: Archive, snapshot: Snapshot,
 async def set_aside(
     writer: CheckpointWriter, archive: Archive, snapshot: Snapshot, node: str, result: tuple[Any, Any] | None
 ) -> str:
-    """Writes the snapshot on the driver's `node`, laid out as the run's own folder is. Returns what to tell the user."""
+    """Writes the snapshot on the driver's `node`, in a folder like the run's own. Returns what to tell the user."""
     run_path = archive.storage.path.rstrip("/")
     problem = f"The state of step {snapshot.position.step:,} is not in storage: {writer.failure or 'it is silent'}."
     folder = home() / "unsaved" / f"{run_path.rpartition('/')[2]}-{uuid.uuid4().hex[:6]}"
