@@ -1,4 +1,4 @@
-"""Whom the keeper takes the state from, when ranks and messages fail."""
+"""Whom the state is taken from, when ranks, nodes and messages fail."""
 
 import threading
 from concurrent.futures import Future
@@ -8,14 +8,10 @@ import pytest
 import torch
 
 from raywatch.checkpoint.folders import CheckpointFolders
-from raywatch.checkpoint.snapshot import Position, Written, stride_for
-from raywatch.messages.snapshots import Give, Halt, Received, Saving
-from raywatch.worker.marks import Mark, Marks
-from raywatch.worker.objects.group import Group
-from raywatch.worker.vault import Vault
+from raywatch.messages.snapshots import Halt, Save, Saved, Stage, Staged
 from tests.state.harness import Fault, ThreadCrew, wait_until
-from tests.state.run import PATIENT, Run
 from tests.state.loops import Loop
+from tests.state.run import PATIENT, Run, on_loop
 from tests.state.test_exactness import without_fault
 
 MIDDLE = Fault("kill", 2, "forward", 1, 2)
@@ -42,19 +38,33 @@ def assert_ends_well(run, world_size=3):
 
 
 @pytest.mark.parametrize("mishap", [Future, failed], ids=["goes silent", "dies"])
-@pytest.mark.parametrize("request_type", [Halt, Give])
-def test_another_donor_steps_in(storage, mishap, request_type):
-    donors = []
+@pytest.mark.parametrize("request_type", [Halt, Stage])
+def test_a_survivor_takes_over_the_parts_of_one_that_fails(storage, mishap, request_type):
+    mishaps = []
 
     def mishandle(rank, request):
-        if rank == 0 and isinstance(request, request_type):
+        if rank == 1 and isinstance(request, request_type):
+            mishaps.append(request)
             return mishap()
-        donors.extend([rank] if isinstance(request, Give) else [])
 
     run = Run(storage, crew=crew_that(mishandle), deadlines=replace(PATIENT, other_answers_s=1, copy_s=3))
     rescue = run.fail(Loop(), 3, MIDDLE)
-    assert (rescue.step, rescue.source, donors) == (7, "rescue", [1])
+    assert mishaps and (rescue.step, rescue.source) == (7, "rescue")
     assert_ends_well(run)
+
+
+def test_a_rescue_has_one_deadline_however_many_survivors_are_stuck(storage):
+    asked = []
+
+    def mishandle(rank, request):
+        if isinstance(request, Stage):
+            asked.append(rank)
+            return Future()
+
+    run = Run(storage, crew=crew_that(mishandle), deadlines=replace(PATIENT, copy_s=0.2))
+    rescue = run.fail(Loop(), 6, MIDDLE)
+    assert asked == [0, 1, 3, 4, 5], "side by side, and once each"
+    assert (rescue.step, rescue.source) == (5, "snapshot") and "failed while it handed over" in rescue.why
 
 
 def test_a_silent_blamed_rank_is_not_waited_for(storage):
@@ -63,7 +73,7 @@ def test_a_silent_blamed_rank_is_not_waited_for(storage):
     assert Run(storage, crew=silent, deadlines=forever).fail(Loop(), 3, MIDDLE).step == 7
 
 
-def test_a_blamed_rank_gives_at_most_its_kept_copy(storage):
+def test_a_blamed_rank_gives_at_most_its_last_snapshot(storage):
     rescue = Run(storage).fail(Loop(), 1, Fault("raise", 0, "forward", 0, 4))
     assert (rescue.step, rescue.source) == (4, "snapshot")
     assert "no healthy worker" in rescue.why
@@ -76,9 +86,10 @@ def test_with_no_step_there_is_nothing_to_rescue_or_write(storage):
 
 
 def test_rescued_state_outlives_all_workers_and_storage_over_several_attempts(storage, monkeypatch):
-    run, release, write = Run(storage), threading.Event(), CheckpointFolders.write
-    monkeypatch.setattr(Store, "write", lambda *args: (args[2] != "rescue" or release.wait(120)) and write(*args))
+    run, release, begin = Run(storage), threading.Event(), CheckpointFolders.begin
+    monkeypatch.setattr(CheckpointFolders, "begin", lambda *args: (args[1] != 7 or release.wait(120)) and begin(*args))
     run.fail(Loop(), 3, MIDDLE)
+    threading.Thread(target=run.snapshots.secure).start()
     for _ in range(2):
         assert run.fail(Loop(), 3, Fault("kill_all", 0, "above", 1)).step == run.snapshots.start_step == 7
     assert 7 not in run.saved_steps()
@@ -87,16 +98,33 @@ def test_rescued_state_outlives_all_workers_and_storage_over_several_attempts(st
     assert 7 in run.saved_steps()
 
 
-def test_the_controller_lets_go_once_the_state_is_written_and_training_has_moved_on(storage):
+def test_rescued_state_outlives_each_node_in_turn(storage):
+    run = Run(storage)
+    run.fail(Loop(), 3, replace(MIDDLE, kind="kill_node"))
+    for rank in (0, 1):
+        assert run.fail(Loop(), 3, Fault("kill_node", rank, "forward", 1, 2)).step == 7
+    assert len(run.nodes.lost) == 3
+    assert_ends_well(run)
+
+
+def test_with_every_node_lost_the_run_goes_back_to_its_checkpoint(storage):
     run = Run(storage)
     run.fail(Loop(), 3, MIDDLE)
     run.snapshots.secure()
-    run.snapshots.tick(7, 0.1)
-    assert run.snapshots.rescue([], set(), 0).source == "rescue"
-    run.snapshots.tick(8, 0.1)
+    for rank in range(3):
+        on_loop(run.nodes.lose, rank)
     assert run.snapshots.rescue([], set(), 0).source == "checkpoint"
     assert_ends_well(run)
     assert run.snapshots.start_step == 7
+
+
+def test_a_node_is_needed_while_it_alone_holds_unsaved_state(storage):
+    run = Run(storage)
+    run.fail(Loop(), 1, Fault("move", 0, "forward", 1, 2))
+    assert run.snapshots.needs(run.nodes.of(0))
+    run.snapshots.secure()
+    wait_until(lambda: not run.snapshots.needs(run.nodes.of(0)))
+    assert run.saved_steps()[-1] == run.reached[0]
 
 
 def test_attempts_that_fail_before_a_step_cost_no_state(storage):
@@ -142,62 +170,48 @@ def test_lost_messages_lose_no_checkpoint(storage):
     lost = set()
 
     def first_time(message):
-        return (
-            isinstance(message, (Saving, Written, Received))
-            and type(message) not in lost
-            and not lost.add(type(message))
-        )
+        last = isinstance(message, Saved) or (isinstance(message, Staged) and message.save is Save.FINAL)
+        return last and type(message) not in lost and not lost.add(type(message))
 
     run = Run(storage, crew=crew_that(lambda rank, request: failed() if first_time(request) else None))
-    receive = run.snapshots.receive
-    run.snapshots.receive = lambda rank, message: first_time(message) or receive(rank, message)
+    receive = run.receive
+    run.receive = lambda number, rank, message: first_time(message) or receive(number, rank, message)
     run.finish(Loop(epochs=1), 2)
-    assert (run.saved_steps(), len(lost)) == ([5], 3)
+    assert (run.saved_steps(), len(lost)) == ([5], 2)
 
 
-def test_only_holders_and_the_donor_copy_parameters(storage, monkeypatch):
-    copiers, copy = [], Group.copy
-    monkeypatch.setattr(Group, "copy", lambda self, *args: copiers.append(self) or copy(self, *args))
-    run = Run(storage)
-    run.fail(Loop(), 4, MIDDLE)
-    assert set(copiers) == {run.crew.attachments[rank].vault._group for rank in (0, 1)}
+def test_each_rank_copies_only_its_share(storage):
+    def wide(me):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(200, 200, bias=False) for _ in range(8)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = me.track(model=model, optimizer=optimizer)
+        for _ in state.epochs(2):
+            for _ in state.batches(range(2)):
+                me.backward(model(torch.ones(200)).sum(), model)
+                optimizer.step()
+
+    run, copied = Run(storage), {}
+    receive = run.receive
+
+    def note(number, rank, message):
+        if isinstance(message, Staged) and message.save is Save.EPOCH:
+            copied.setdefault(rank, sum(shard.size for shard in message.held) / (8 * 200 * 200 * 4))
+        receive(number, rank, message)
+
+    run.receive = note
+    run.finish(wide, 8)
+    assert len(copied) == 8 and all(0.25 <= share < 0.3 for share in copied.values()), copied
 
 
-def test_live_state_that_goes_while_it_is_copied_is_taken_from_its_kept_copy(storage, monkeypatch):
-    """A move finds the state clean between two epochs, and the next epoch begins before it has been handed over."""
-    giving, gone = threading.Event(), threading.Event()
-    copy, edge, between_epochs = Group.copy, Vault.edge, Vault.between_epochs
+def test_a_move_at_the_end_of_an_epoch_costs_no_step(storage):
+    """The state is clean between two epochs, and the next epoch begins before it has been asked for."""
 
-    def held_edge(self, save=False):
-        if save and self._halt:
-            giving.wait(60)
-        edge(self, save)
+    def late(rank, request):
+        if isinstance(request, Stage):
+            wait_until(lambda: run.crew.attachments[0].link.progress.calls[-1] != ("advance", 9, 1))
 
-    def held_copy(*arguments):
-        if not giving.is_set() and "ThreadPoolExecutor" in threading.current_thread().name:  # the actor's thread
-            giving.set()
-            gone.wait(60)
-        return copy(*arguments)
-
-    def noted_between_epochs(self, *arguments):
-        between_epochs(self, *arguments)
-        if self._halt:
-            gone.set()
-
-    monkeypatch.setattr(Group, "copy", held_copy)
-    monkeypatch.setattr(Vault, "edge", held_edge)
-    monkeypatch.setattr(Vault, "between_epochs", noted_between_epochs)
-    run = Run(storage)
+    run = Run(storage, crew=crew_that(late))
     rescue = run.fail(Loop(), 1, Fault("move", 0, "update", 1, 4))
-    assert giving.is_set() and rescue.step == run.reached[0] == 10
+    assert rescue.step == run.reached[0] == 10
     assert_ends_well(run, 1)
-
-
-def test_a_mark_is_remembered_for_four_strides():
-    marks = Marks()
-    for step in range(1, 600):
-        marks.add(Mark(Position(step).key, None, {}))
-        for stride in (1, 2, 8, 64):
-            for earlier in range(step - step % stride, max(0, step - 4 * stride), -stride):
-                assert marks.find(Position(earlier).key), (step, earlier)
-    assert [stride_for(steps) for steps in (0, 0.3, 1, 1.1, 4, 5)] == [1, 1, 1, 2, 4, 8]

@@ -5,17 +5,20 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import pytest
+from pyarrow.fs import PyFileSystem
+from dataclasses import replace
 import torch
 
 from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.checkpoint.scores import Score
 from raywatch.messages.link import KnownFault
-from raywatch.supervisor.snapshots.archive import Archive
+from raywatch.supervisor.snapshots.coordinator import RankLink
 from tests.state.harness import Fault, folder, wait_until
 from tests.state.run import Run
 from tests.state.test_own_state import parts, update
-from tests.state.test_store import steps, train
+from tests.state.test_store import Disk, steps, train
 
 LOSSES = [5.0, 1.0, 4.0, 2.0, 6.0, 7.0]
 LOWEST = Score("val_loss", "min")
@@ -104,20 +107,20 @@ def test_a_later_launch_keeps_the_best_of_an_earlier_one(tmp_path):
 
 
 def test_a_start_that_was_given_up_installs_nothing(storage, monkeypatch):
-    run, choose, slow, release, late = Run(storage), Archive.choose, threading.Event(), threading.Event(), []
+    run, listed, slow, release, late = Run(storage), CheckpointFolders.manifests, threading.Event(), threading.Event(), []
 
     def first_one_is_slow(*arguments):
         if not slow.is_set():
             slow.set()
             release.wait(120)
-        return choose(*arguments)
+        return listed(*arguments)
 
     def given_up():
         with pytest.raises(RuntimeError, match="given up") as error:
-            run.snapshots.begin_attempt(None, 1, 0)
+            run.snapshots.begin_attempt(0, [RankLink(run.nodes.of(0), 0, None)])
         late.append(error)
 
-    monkeypatch.setattr(Archive, "choose", first_one_is_slow)
+    monkeypatch.setattr(CheckpointFolders, "manifests", first_one_is_slow)
     threading.Thread(target=given_up).start()
     slow.wait(120)
     run.finish(partial(train, after_epoch=lambda _: (release.set(), wait_until(lambda: late))), 1)
@@ -134,28 +137,25 @@ def test_a_long_evaluation_does_not_keep_the_epoch_from_being_saved(tmp_path):
             for _ in state.batches(range(4)):
                 update(me, model, optimizer)
             with me.aside():
-                wait_until(lambda: run.snapshots.tick(4, 0.1) or run.saved_steps())
+                wait_until(lambda: 3 in run.saved_steps())
 
     run.finish(function, 1)
-    assert run.saved_steps() == [3, 4]
+    assert run.saved_steps()[-2:] == [3, 4]
 
 
 def test_checkpoints_are_overdue_after_three_intervals_with_unsaved_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("raywatch.supervisor.snapshots.snapshots._LEAST_OVERDUE_S", 0)
-    run, write = Run(folder(tmp_path, every_s=0.01)), CheckpointFolders._save
-
-    def full(*_):
-        raise OSError(28, "No space left on device")
+    monkeypatch.setattr("raywatch.supervisor.snapshots.coordinator._LEAST_OVERDUE_S", 0)
+    disk = Disk(fsspec.filesystem("file"))
+    disk.full_for = "model.pt"
+    run = Run(replace(folder(tmp_path, every_s=0.01), filesystem=PyFileSystem(disk)), step_s=0.1)
 
     def function(me):
         model, optimizer = parts()
-        for step in me.track(model=model, optimizer=optimizer).steps(10**9):
+        for _ in me.track(model=model, optimizer=optimizer).steps(10**9):
             update(me, model, optimizer)
-            run.snapshots.tick(step, 0.001)
 
-    monkeypatch.setattr(Store, "_save", full)
     crew = run.start(function, 1)
     wait_until(lambda: "the run has none: no checkpoint at step" in (run.snapshots.overdue() or ""))
-    monkeypatch.setattr(Store, "_save", write)
+    disk.full_for = None
     wait_until(lambda: run.saved_steps() and run.snapshots.overdue() is None)
     crew.kill()

@@ -1,6 +1,8 @@
 """Checkpoints in a folder and in a bucket, and what can go wrong with them."""
 
+import asyncio
 import errno
+import pickle
 import json
 import os
 import shutil
@@ -102,19 +104,22 @@ def test_non_finite_weights_never_push_out_a_good_checkpoint(any_storage, monkey
     assert "model (weight) held values that are not finite" in run.said("warning")[0]
 
 
-def dies_while_writing(me):
-    def kill_after_first_file(frame, event, _):
-        if event == "return" and frame.f_code is CheckpointFolders._save.__code__:
-            os.kill(os.getpid(), signal.SIGKILL)
+def test_a_cluster_that_is_lost_during_a_write_costs_no_checkpoint(any_storage, monkeypatch):
+    run, commit, lost = Run(any_storage), CheckpointFolders.commit, threading.Event()
 
-    return train(me, after_epoch=lambda epoch: epoch == 1 and threading.setprofile(kill_after_first_file))
+    def never_for_step_4(self, manifest):
+        if manifest.position.step == 4:
+            lost.set()
+            raise asyncio.CancelledError  # Nothing of the run cleans up.
+        commit(self, manifest)
 
-
-def test_a_kill_during_a_write_costs_no_checkpoint(any_storage):
-    run = Run(any_storage, crew=ProcessCrew)
-    with pytest.raises(ConnectionError):
-        run.finish(dies_while_writing, 1)
-    assert run.crew.processes[0].exitcode == -signal.SIGKILL
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointFolders, "commit", never_for_step_4)
+        crew = run.start(train, 1)
+        assert lost.wait(120)
+        crew.fired = True
+        crew.kill()
+        run.close()
     assert (steps(any_storage), len(folders(any_storage))) == ([2], 2)
     again = Run(any_storage)
     assert again.finish(train, 1)[0]["first"] == 2
@@ -194,13 +199,23 @@ def test_unreadable_storage_is_not_taken_for_empty(bucket, monkeypatch):
     assert "cannot read" in reach.check_reach(storage.filesystem, storage.path, "marker")
 
 
-def test_state_too_large_for_the_controller_goes_through_storage(any_storage):
-    run, loop = Run(any_storage, room=lambda: 0), Loop(epochs=2)
-    assert run.fail(loop, 2, Fault("kill", 1, "forward", 1, 2)).step == 7
-    assert steps(any_storage)[0] == 7
-    result = run.finish(loop, 2)[0]
-    assert run.crew.attachments[0].link.resume.snapshot is None
-    assert result == Run(replace(any_storage, path=f"{any_storage.path}-whole")).finish(loop, 2)[0]
+def test_nodes_with_no_memory_to_spare_still_rescue_and_save(storage):
+    def large(me):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(300, 300)
+        optimizer = torch.optim.Adam(model.parameters())
+        state = me.track(model=model, optimizer=optimizer)
+        for step in state.steps(6):
+            me.point("top", 0, step)
+            optimizer.zero_grad()
+            me.backward(model(torch.randn(300)).sum(), model)
+            optimizer.step()
+        return model.weight.tolist()
+
+    run = Run(storage, room=0)
+    assert run.fail(large, 2, Fault("kill_node", 1, "top", 0, 3)).step == 3
+    assert run.finish(large, 2) == Run(replace(storage, path=f"{storage.path}-whole")).finish(large, 2)
+    assert steps(storage)[0] == 6 and "memory" in run.said("warning")[0]
 
 
 def test_a_checkpoint_comes_on_time_and_on_a_notice(tmp_path):
@@ -215,16 +230,16 @@ def test_a_checkpoint_comes_on_time_and_on_a_notice(tmp_path):
             if me.mean(torch.tensor(float(bool(run.saved_steps())))):
                 break
 
-    for every_s, nudge in ((0.01, lambda keeper: keeper.tick(1, 1e-3)), (300, lambda keeper: keeper.save_now())):
-        run = Run(folder(tmp_path / str(every_s), keep=1000, every_s=every_s))
-        run.snapshots.tick(1, 1e-3)
+    for every_s, nudge in ((0.01, lambda snapshots: None), (300, lambda snapshots: snapshots.save_now())):
+        run = Run(folder(tmp_path / str(every_s), keep=1000, every_s=every_s), step_s=0.1, budget=0)
         crew = run.start(partial(endless, run=run), 2)
-        wait_until(lambda: nudge(run.keeper) or crew.ended())  # noqa: B023
+        wait_until(lambda: nudge(run.snapshots) or crew.ended())  # noqa: B023
         crew.kill()
         manifest = manifests(run.storage)[-1]
         assert not manifest.position.final
-        for rank, own in CheckpointFolders(run.storage).load(manifest).ranks.items():
-            assert loads(own.state)["sums"] == {"rank": rank, "steps": manifest.position.step}
+        saved = pickle.loads(Path(CheckpointFolders(run.storage).path(manifest.name), "ranks.pkl").read_bytes())
+        for rank in (0, 1):
+            assert loads(saved["ranks"][rank][0])["sums"] == {"rank": rank, "steps": manifest.position.step}
 
 
 def test_the_model_comes_out_in_plain_types_and_goes_back_in_its_own(storage):
@@ -338,6 +353,6 @@ def test_a_node_that_cannot_write_is_told_so(storage):
 def test_imports_stay_light():
     code = (
         "import sys, raywatch.checkpoint.reach, raywatch.checkpoint.reported; assert 'torch' not in sys.modules;"
-        "import raywatch.worker.track, raywatch.supervisor.snapshots.keeper; assert 'ray' not in sys.modules"
+        "import raywatch.worker.track, raywatch.supervisor.snapshots.coordinator; assert 'ray' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
