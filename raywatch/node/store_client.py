@@ -145,8 +145,8 @@ class StoreClient:
         self._mapper = _Mapper(folder, Wants(attempt, rank))
         weakref.finalize(self, self._mapper.end)
 
-    def want(self, twice: Sequence[int], once: Sequence[int]) -> None:
-        """Sets the sizes for which to have buffers ready. The store hears of it with the next `take`."""
+    def want(self, twice: Sequence[int], once: Sequence[Shard]) -> None:
+        """Says for what to have buffers ready. The store hears of it with the next `take`."""
         self._mapper.wants = self._mapper.wants._replace(twice=tuple(twice), once=tuple(once))
 
     def take(

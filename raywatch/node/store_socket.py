@@ -10,19 +10,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raywatch.checkpoint.snapshot import Shard
+
 NAME = "store.socket"
 _HEADER = struct.Struct("=QI")
 _DESCRIPTORS_AT_ONCE = 250  # the kernel's limit is 253
 
 
 class Wants(NamedTuple):
-    """The buffers that a rank would like to find ready, by the sizes of its shards."""
+    """The buffers that a rank would like to find ready."""
 
     attempt: str
     rank: int
     twice: tuple[int, ...] = ()
-    """Shards that each snapshot has anew."""
-    once: tuple[int, ...] = ()
+    """The sizes of the shards that each snapshot has anew."""
+    once: tuple[Shard, ...] = ()
+    """Shards that last, and need a buffer only while the store lacks them."""
 
 
 class Watch(NamedTuple):
@@ -38,7 +41,7 @@ class Take(NamedTuple):
     wants: Wants
     shards: dict[str, int]
     lasting: tuple[str, ...]
-    """Those of them that the next snapshot does not replace."""
+    """Those of them that are not replaced by the next snapshot's."""
     others: tuple[str, ...]
     """Shards that need no buffer, to learn whether they are there."""
     mapped: frozenset[int]

@@ -109,4 +109,4 @@ class _RayStoreLink:
         with contextlib.suppress(StoreLost):
             while True:
                 message, key = await self._answer(self.actor.next_warning.remote)
-                self._emit("warning", key=key, message=message)
+                self._emit("warning", key=key, message=f"{message} (node {self._node[:8]})")

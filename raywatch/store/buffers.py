@@ -31,6 +31,8 @@ class Buffer:
         """Unlike any that an earlier store of this node gave out."""
         self.touched = 0
         self.used_at = time.monotonic()
+        self.shard = ""
+        """Set while a worker fills it."""
         self.attempt = ""
         """Set while it is one of the two that a rank of that attempt takes turns with."""
 

@@ -6,17 +6,20 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES, TOUCH_BYTES, buffer_size, touch
+from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES, buffer_size, touch
 from raywatch.node.store_socket import Wants
 from raywatch.store.buffers import Buffer
 
 SPARE_S = 3.0
 """How long a buffer that nobody wants is kept. A restart or a new deal often wants it again."""
 _LOOK_S = 0.5
-_TOUCHES_A_LOOK = 8
+_BYTES_A_LOOK = 32 << 20
+"""So much is touched between two looks at the free memory."""
+_QUICK_BYTES = 8 << 20
+"""A buffer up to this size is touched at the usual priority, since that is over at once."""
 _MOST_OVERSIZE = 4
 
 _SHORT = {
@@ -39,6 +42,9 @@ class Pool:
         self._wants: dict[int, Wants] = {}
         """Of the newest attempt. They outlast its workers, since the next ones will want the same."""
         self._expected: Counter[int] = Counter()
+        self.held: Collection[str] = ()
+        """The names of the store's shards, as they are at any moment."""
+        self._ready: set[int] = set()
         self._said: set[str] = set()
         self.closed = False
         threading.Thread(target=self._tend, name="raywatch-pool", daemon=True).start()
@@ -61,7 +67,7 @@ class Pool:
         if self._attempts[-1:] != [wants.attempt]:
             return []
         wants = self._wants.get(wants.rank, wants)
-        sizes = set(map(buffer_size, (*wants.twice, *wants.once)))
+        sizes = set(map(buffer_size, (*wants.twice, *(shard.size for shard in wants.once))))
         return [each for each in (*self._free, *self._taken) if each.ready and each.size in sizes]
 
     def take_ready(self, sizes: Sequence[int], among: Collection[int] | None = None) -> list[Buffer] | None:
@@ -121,7 +127,7 @@ class Pool:
     def give_back(self, buffer: Buffer, reuse: bool = True) -> None:
         """Without `reuse` where a worker may still write to it."""
         if buffer in self._taken and reuse:
-            buffer.attempt, buffer.used_at = "", time.monotonic()
+            buffer.shard, buffer.attempt, buffer.used_at = "", "", time.monotonic()
             self._free.append(buffer)
         elif not self.closed:
             buffer.release()
@@ -154,7 +160,9 @@ class Pool:
     def _sort(self, expected: Counter[int]) -> tuple[list[Buffer], list[Buffer], list[int]]:
         """The free buffers that are wanted, those that are not, and the sizes that are lacking. Most urgent first."""
         parts = Counter(buffer_size(size) for each in self._wants.values() for size in each.twice)
-        once = Counter(buffer_size(size) for each in self._wants.values() for size in each.once)
+        lasting = {shard for each in self._wants.values() for shard in each.once if shard.name not in self.held}
+        filling = {each.shard for each in self._taken}
+        once = Counter(buffer_size(size) for name, size in lasting if name not in filling)
         used = Counter(each.size for each in self._taken if [each.attempt] == self._attempts[-1:])
         # The shards that an attempt has started from are dropped after its first snapshot, and then serve as second.
         coming = Counter(each.size for each in self._taken if each.size not in used)
@@ -170,33 +178,38 @@ class Pool:
                 lacking.append(size)
         return wanted, spare, lacking
 
-    def _say(self, key: str) -> None:
+    def _say(self, key: str, message: str = "") -> None:
         if key not in self._said:
             self._said.add(key)
-            self._warn(f"memory is short, {_SHORT[key]}", f"memory_{key}")
+            self._warn(message or f"a node's memory is short, {_SHORT[key]}", f"memory_{key}")
 
     def _tend(self) -> None:
         """Decides at the usual priority, so that no lock is held by a thread that hardly ever gets to run."""
-        with ThreadPoolExecutor(1, "raywatch-touch", _lower_priority) as toucher:
+        touching: Future[None] | None = None
+        with ThreadPoolExecutor(1, "raywatch-touch", _lower_priority) as idle_thread:
             while not self.closed:
                 self._work.clear()
-                try:
-                    with self.changed:
-                        buffer = self._next_to_touch()
-                except OSError as error:
-                    buffer = None
-                    if "error" not in self._said:
-                        self._said.add("error")
-                        self._warn(f"no memory could be prepared for snapshots ({error})", "memory_error")
+                if touching is not None and touching.done():
+                    touching = None
+                buffer = self._look()
                 if buffer is None:
                     self._work.wait(_LOOK_S)
-                    continue
-                stop = min(buffer.size, buffer.touched + _TOUCHES_A_LOOK * TOUCH_BYTES)
-                toucher.submit(touch, buffer.memory, buffer.touched, stop).result()
-                with self.changed:
-                    buffer.touched = max(buffer.touched, stop)
-                    if buffer.ready:
-                        self.changed.notify_all()
+                elif buffer.size <= _QUICK_BYTES:
+                    _touch_next(buffer)
+                else:
+                    touching = touching or idle_thread.submit(_touch_next, buffer)
+                    wait([touching], _LOOK_S)
+
+    def _look(self) -> Buffer | None:
+        with self.changed:
+            if self._ready != (ready := {each.id for each in (*self._free, *self._taken) if each.ready}):
+                self._ready = ready
+                self.changed.notify_all()
+            try:
+                return self._next_to_touch()
+            except OSError as error:
+                self._say("error", f"no memory could be prepared for snapshots ({error})")
+                return None
 
     def _next_to_touch(self) -> Buffer | None:
         wanted, spare, lacking = self._sort(self._expected)
@@ -223,6 +236,13 @@ class Pool:
         if lacking and self._sort(Counter())[2]:
             self._say("second")
         return None
+
+
+def _touch_next(buffer: Buffer) -> None:
+    """Takes no lock. Should the buffer be filled meanwhile, the worst is that `touched` says too little."""
+    stop = min(buffer.size, buffer.touched + _BYTES_A_LOOK)
+    touch(buffer.memory, buffer.touched, stop)
+    buffer.touched = max(buffer.touched, stop)
 
 
 def _lower_priority() -> None:

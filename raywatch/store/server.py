@@ -144,7 +144,7 @@ class _Worker:
         if buffers is None:
             return Taken(found, None), []
         for (name, size), buffer in zip(lacking.items(), buffers, strict=True):
-            self._taken[name] = buffer, size
+            self._taken[name], buffer.shard = (buffer, size), name
             buffer.attempt = "" if name in request.lasting else request.wants.attempt
         ids = {name: buffer.id for name, (buffer, _) in self._taken.items()}
         return Taken(found, ids), [buffer for buffer in buffers if buffer.id not in request.mapped]

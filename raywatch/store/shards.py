@@ -40,6 +40,7 @@ class Shards:
     def __init__(self, pool: Pool) -> None:
         self._pool, self.changed = pool, pool.changed
         self._held: dict[str, Held] = {}
+        pool.held = self._held.keys()
         self._readers: dict[str, tuple[Held, float]] = {}
         self.failed: dict[str, str] = {}
         """Why each shard that was to be fetched did not come."""
@@ -108,7 +109,8 @@ class Shards:
     def clear(self) -> None:
         """Forgets all shards, and leaves their memory to whoever has it mapped."""
         with self.changed:
-            self._held, self._readers = {}, {}
+            self._held.clear()
+            self._readers.clear()
 
     def pin(self, name: str) -> Held | None:
         """Keeps its bytes as they are until `release`."""

@@ -74,6 +74,6 @@ class Transfers:
                 pieces = answer.result(patience_s)
                 if sum(map(len, pieces)) != size:
                     raise ValueError("its shard of that name has another size")
-                yield from map(memoryview, filter(None, pieces))
+                yield from (memoryview(piece) for piece in pieces if piece)
         finally:
             peer.end_read(reader)

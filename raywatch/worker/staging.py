@@ -98,7 +98,7 @@ class Stager:
             if training and not alone:
                 self._store.want(
                     [block.size for block in mine.values() if not block.lasting and block.size > SMALL_BYTES],
-                    [block.size for block in mine.values() if block.lasting and block.size > SMALL_BYTES],
+                    [shard for shard, block in mine.items() if block.lasting and block.size > SMALL_BYTES],
                 )
             to_host = partial(on_host, side=group.side, deadline=deadline)
             try:

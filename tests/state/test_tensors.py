@@ -1,36 +1,28 @@
-import pickle
-
+import pytest
 import torch
 
 from raywatch.checkpoint.snapshot import Position
-from raywatch.checkpoint.tensors import HostCopy, arrays, plain, to_tensors
+from raywatch.checkpoint.tensors import all_finite, copy_to_host, from_bytes, to_bytes
 
 
-def copy_of(tree, reuse=None):
-    return plain(tree, HostCopy(None, 0, reuse))
+def test_a_copy_takes_the_values_whatever_the_layout_and_no_gradient():
+    complex_values = torch.randn(2, 3, dtype=torch.complex64)
+    sources = [torch.nn.Parameter(torch.randn(2, 3)), torch.randn(3, 2).t(), complex_values.conj()]
+    targets = [torch.empty(each.shape, dtype=each.dtype) for each in sources]
+    copy_to_host(sources, targets, None, 0)
+    assert to_bytes(targets) == to_bytes(sources) and not targets[0].requires_grad
 
 
-def test_a_copy_reuses_the_memory_of_an_old_one_only_for_the_same_shape_and_type():
-    old = copy_of({"same": torch.zeros(2, 3), "reshaped": torch.zeros(4), "cast": torch.zeros(5)})
-    now = {"same": torch.rand(2, 3), "reshaped": torch.rand(2, 2), "cast": torch.arange(5, dtype=torch.int32)}
-    new = copy_of(now, reuse=old)
-    assert [new[name] is old[name] for name in now] == [True, False, False]
-    torch.testing.assert_close(to_tensors(new), now, rtol=0, atol=0)
+@pytest.mark.filterwarnings("error")
+def test_bytes_become_a_tensor_without_a_warning():
+    for tensor in (torch.randn(2, 3).bfloat16(), torch.empty(0, 3).bfloat16()):
+        assert from_bytes(*to_bytes([tensor]), "bfloat16", tuple(tensor.shape)).equal(tensor)
 
 
-def test_a_copy_made_in_inference_mode_can_be_written_over_outside_it():
-    weight = torch.nn.Parameter(torch.ones(3))
-    with torch.inference_mode():
-        old = copy_of([weight])
-    (tensor,) = to_tensors(copy_of([2 * weight], reuse=old))
-    assert tensor.tolist() == [2, 2, 2] and not tensor.requires_grad
-
-
-def test_a_copy_travels_once_and_without_torch():
-    (array,) = arrays(copy_of([torch.ones(10_000)]))
-    pickled = pickle.dumps(array)
-    assert len(pickled) < 41_000 and b"torch" not in pickled
-    assert pickle.loads(pickled).tensor().sum() == 10_000
+def test_values_are_finite_even_if_their_sum_is_not():
+    large = torch.full((10,), 60_000.0, dtype=torch.float16)
+    assert all_finite([large, torch.arange(3), torch.empty(0)])
+    assert not all_finite([large, torch.tensor([float("inf"), -float("inf")])])
 
 
 def test_a_batch_moves_only_its_own_fields_of_a_position():

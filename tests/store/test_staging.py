@@ -5,6 +5,7 @@ import gc
 import os
 import stat
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -146,6 +147,10 @@ def test_what_does_not_change_goes_in_once_a_run(nodes):
     first, second = rank.snapshot(), rank.train().snapshot()
     once = set(first.parts) & set(second.parts)
     assert sorted(shard.size for shard in once) == [4 * 256 * 257, 4_800_000]
+    pool = nodes["a"]._pool
+    with pool.changed:
+        wanted, _, lacking = pool._sort(Counter())
+    assert not wanted and not lacking
     new = Rank(nodes, "a", tuned(), attempt="second").restore(second)
     assert once < set(new.train().snapshot(parts=(0, 1, 2), count=3).parts)
 
