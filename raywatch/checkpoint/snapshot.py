@@ -111,7 +111,8 @@ class Snapshot:
         return tuple(dict.fromkeys((self.layout, *self.parts, *own)))
 
 
-class Deal(NamedTuple):
+@dataclass(frozen=True)
+class Deal:
     """Which rank copies which of the `count` parts of the replicated tensors."""
 
     count: int

@@ -18,7 +18,6 @@ from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -33,7 +32,6 @@ from raywatch.messages.snapshots import Halt, Save, Saved, Staged
 from raywatch.worker import attachment as worker
 from raywatch.worker.objects.group import Group
 from raywatch.worker.track import TrackedState
-
 
 
 @dataclass(frozen=True)

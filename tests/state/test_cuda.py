@@ -9,8 +9,8 @@ from raywatch.checkpoint.tensors import HostCopy
 from raywatch.worker.objects.group import Group
 from raywatch.worker.objects.pickles import Dump, loads
 from tests.state.harness import Fault, ProcessCrew
-from tests.state.run import Run
 from tests.state.loops import Loop
+from tests.state.run import Run
 from tests.state.test_exactness import check
 
 

@@ -14,8 +14,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import raywatch
 from tests.state.harness import Fault, folder
-from tests.state.run import Run
 from tests.state.loops import Augmented
+from tests.state.run import Run
 
 
 def collect(me, make_loader, epochs=1):

@@ -9,8 +9,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder
-from tests.state.run import Run
 from tests.state.loops import EPOCH_POINTS, STEP_POINTS, Loop
+from tests.state.run import Run
 
 AFTER_ITS_SHARE = ("backward", "update", "bottom", *EPOCH_POINTS)
 SHAPES = {

@@ -2,14 +2,14 @@
 
 import shutil
 import threading
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import fsspec
 import pytest
-from pyarrow.fs import PyFileSystem
-from dataclasses import replace
 import torch
+from pyarrow.fs import PyFileSystem
 
 from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.checkpoint.scores import Score
@@ -107,7 +107,13 @@ def test_a_later_launch_keeps_the_best_of_an_earlier_one(tmp_path):
 
 
 def test_a_start_that_was_given_up_installs_nothing(storage, monkeypatch):
-    run, listed, slow, release, late = Run(storage), CheckpointFolders.manifests, threading.Event(), threading.Event(), []
+    run, listed, slow, release, late = (
+        Run(storage),
+        CheckpointFolders.manifests,
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
 
     def first_one_is_slow(*arguments):
         if not slow.is_set():

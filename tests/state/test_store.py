@@ -2,11 +2,10 @@
 
 import asyncio
 import errno
-import pickle
 import json
 import os
+import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -26,9 +25,8 @@ from raywatch import files
 from raywatch.checkpoint import reach, reported
 from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.worker.objects.pickles import loads
-from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder, wait_until
+from tests.state.harness import Fault, ThreadCrew, folder, wait_until
 from tests.state.run import PATIENT, Run
-from tests.state.loops import Loop
 
 
 def train(me, epochs=3, width=4, poison=None, after_epoch=lambda epoch: None):

@@ -14,8 +14,8 @@ from raywatch.diagnose.phases import Phase
 from raywatch.messages.snapshots import Save
 from raywatch.worker.attachment import AlreadyFinished
 from tests.state.harness import Fault, ProcessCrew, folder, wait_until
-from tests.state.run import Run
 from tests.state.loops import Loop
+from tests.state.run import Run
 
 
 def simple(me, epochs=2, make=lambda: nn.Linear(2, 2), kind=torch.optim.SGD, stop_after=None, name="model"):
