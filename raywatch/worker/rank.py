@@ -88,7 +88,6 @@ class TrackedRank:
         return None
 
     def begin(self) -> None:
-        self._link.progress.track(self.start.step, self.start.epoch)
         self._link.send(Hello(self.start.key, dict(self._seeds)))
 
     def opened(self, data: Pass) -> None:
@@ -116,16 +115,13 @@ class TrackedRank:
             self._size = self._measure()
         if self._reported.to_save:
             self._save_best(capture)
-        # A loop that writes before its update has no clean state to be taken later, so a halt needs a snapshot.
-        for_halt = self.checks.writes_early and self.tracker.halt is not None
         if save:
             self.snapshots.take(capture, save=Save.EPOCH)
-        elif for_halt:
-            self.snapshots.take(capture)
         elif position.step > self.start.step:
             self.snapshots.take_if_due(capture, first)
-        if self.checks.writes_early and not for_halt:
-            self.tracker.distrust()
+        if self.checks.writes_early and self.tracker.halt is not None:
+            self.snapshots.take(capture)  # such a loop has no clean state later on, so this stands in for it
+            self.tracker.trust(True)
 
     def edge(self) -> None:
         """The epoch's last batch comes, after which there may be no clean state for long."""
@@ -149,7 +145,7 @@ class TrackedRank:
         if self.group.side is not None:
             self.group.side.drain()  # the host runs ahead: the state is clean until the gradients have really come
         if self.checks.before_update():
-            self.tracker.distrust()
+            self.tracker.trust(False)
         if self.tracker.begin_update(UPDATE_S if name else 0.0):
             self._boundary = None
             self._reported.forget()
@@ -246,7 +242,7 @@ class TrackedRank:
             self.dirty("the tracked state could not be copied")
             return None
         self._boundary = capture
-        tracker.end_capture(capture)
+        tracker.end_capture(capture, trusted=not self.checks.writes_early)
         self.checks.raise_findings()
         return capture
 

@@ -160,7 +160,11 @@ class Donor:
     def _inexact_after(self, update: Update) -> tuple[str, ...]:
         key = update.boundary.position.key
         if self._inexact is None or self._inexact[0] != key:
-            self._inexact = key, find_inexact(self._group, update, self._own.before(key))
+            try:
+                self._inexact = key, find_inexact(self._group, update, self._own.before(key))
+            except Exception:  # the user's own classes are unpickled, and must not cost the answer
+                logger.debug("Could not compare the tracked values", exc_info=True)
+                self._inexact = key, ("any value that rests on that step's forward pass",)
         return self._inexact[1]
 
 

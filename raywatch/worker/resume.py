@@ -1,6 +1,6 @@
 """Puts the snapshot that an attempt starts from into the tracked objects."""
 
-from raywatch.checkpoint.snapshot import LoaderState, Own, Position
+from raywatch.checkpoint.snapshot import LoaderState, Own, Position, Snapshot
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Restored
@@ -21,11 +21,19 @@ class Resumption:
         """The seeds are from a later point of the run than the seeding that the function is about to do again."""
         self.repeat: RepeatedUpdate | None = None
         """Set until the weights of an `updated` snapshot have been put in place of the first update."""
-        if (snapshot := link.resume.snapshot) is None:
+        if link.resume.snapshot is None:
+            link.progress.track(0, 0)
             return
         before = link.progress.enter(Phase.SAVING)
+        try:
+            self._resume(link.resume.snapshot, seeds)
+            link.progress.track(self.start.step, self.start.epoch)  # within the phase, which times the restore
+        finally:
+            link.progress.enter(before)
+
+    def _resume(self, snapshot: Snapshot, seeds: dict[str, int]) -> None:
+        link, group = self._link, self._group
         self._values = values = open_snapshot(link, snapshot)
-        link.progress.enter(before)
         require_alike(group, values)
         self.start, self._own = snapshot.position, snapshot.ranks.get(link.rank, self._own)
         resized = link.world_size != self.start.world_size

@@ -79,16 +79,16 @@ class StepTracker:
         with self._lock:
             self.state, self.live, self._boundary_by = State.CAPTURING, None, now + UPDATE_S
 
-    def end_capture(self, capture: Capture) -> None:
+    def end_capture(self, capture: Capture, trusted: bool = True) -> None:
         with self._lock:
-            self.state, self.live, self.step, self._trusted = State.CLEAN, capture, capture.position.step, True
+            self.state, self.live, self.step, self._trusted = State.CLEAN, capture, capture.position.step, trusted
             self._boundary_by = 0.0
             if not capture.events:  # A GPU may be stuck between the update and this boundary, with the host ahead.
                 self._update = None
 
-    def distrust(self) -> None:
-        """The loop is known to write weights before its update, so this boundary's state cannot be had later."""
-        self._trusted = False
+    def trust(self, trusted: bool) -> None:
+        """Whether this boundary's state can still be had later. Not so in a loop that writes before its update."""
+        self._trusted = trusted
 
     def begin_update(self, expected_s: float = UPDATE_S) -> bool:
         """Waits while the rank is halted. Returns whether this is the iteration's first optimizer step."""

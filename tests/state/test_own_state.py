@@ -10,10 +10,10 @@ from torch import nn
 from raywatch.checkpoint.folders import CheckpointFolders
 from raywatch.diagnose.causes import Cause
 from raywatch.messages.link import KnownFault
-from raywatch.messages.snapshots import Saving
+from raywatch.messages.snapshots import Staged
 from raywatch.worker.objects.pickles import loads
 from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder, wait_until
-from tests.state.run import Run
+from tests.state.run import Run, on_loop
 
 LARGE = 1_500_000
 LOSSES = [5, 1, 4, 3, 6, 7, 8, 9]
@@ -32,6 +32,12 @@ def update(me, model, optimizer):
         parameter.grad = me.mean(parameter.grad)
     with me.aside():
         optimizer.step()
+
+
+def stored_ranks(run, index):
+    folders = CheckpointFolders(run.storage)
+    manifest = folders.manifests(print)[index]
+    return on_loop(lambda: run.nodes.at("home").load(run.storage, folders.path(manifest.name), manifest)).ranks
 
 
 def early_stopping(me):
@@ -95,8 +101,7 @@ def test_a_failed_rank_gets_its_own_values_whatever_their_size(storage, crew):
     run = Run(storage, crew=crew)
     assert run.fail(large_values, 2, Fault("kill", 1, "top", 0, 5)).step == 5
     run.snapshots.secure()
-    saved = CheckpointFolders(storage).load(CheckpointFolders(storage).manifests(print)[0])
-    assert sorted(saved.ranks[1].large) == ["bank['memory']", "model['queue']", "sums['own']"]
+    assert sorted(stored_ranks(run, 0)[1].large) == ["bank['memory']", "model['queue']", "sums['own']"]
     assert Run(storage, crew=crew).finish(large_values, 2) == [[8, 8, 8, 8 * LARGE], [16, 16, 16, 8 * LARGE]]
 
 
@@ -135,15 +140,15 @@ def test_a_resize_neither_copies_nor_drops_a_sum_in_silence(storage):
 
 def test_a_slow_controller_makes_no_rank_miss_its_turn(tmp_path):
     run, late, heard = Run(folder(tmp_path, keep=1000)), [], threading.Event()
-    receive = run.snapshots.receive
+    receive = run.receive
 
-    def slowly(rank, message):
-        if isinstance(message, Saving):
-            late.append(message)
-        elif not late or heard.is_set():
-            receive(rank, message)
+    def slowly(number, rank, message):
+        if isinstance(message, Staged) and message.key[0] > 10 and not heard.is_set():
+            late.append((number, rank, message))
+        else:
+            receive(number, rank, message)
 
-    run.snapshots.receive = slowly
+    run.receive = slowly
 
     def endless(me):
         model, optimizer = parts()
@@ -157,13 +162,14 @@ def test_a_slow_controller_makes_no_rank_miss_its_turn(tmp_path):
     wait_until(lambda: crew.step() > 10)
     run.snapshots.tick(10, 0.05)
     run.snapshots.save_now()
-    wait_until(lambda: late and crew.step() > late[0].key[0] + 100)
-    receive(0, late[0])
+    wait_until(lambda: late and crew.step() > late[0][2].key[0] + 100)
     heard.set()
-    wait_until(run.saved_steps)
+    for message in late:
+        receive(*message)
+    wait_until(lambda: max(run.saved_steps(), default=0) > 10)
     crew.kill()
-    step, store = late[0].key[0], CheckpointFolders(run.storage)
-    ranks = store.load(store.manifests(print)[-1]).ranks
+    run.wait_for_storage()
+    step, ranks = run.saved_steps()[-1], stored_ranks(run, 0)
     assert [loads(ranks[rank].state)["sums"] for rank in range(3)] == [{"rank": r, "steps": step} for r in range(3)]
 
 
@@ -298,8 +304,8 @@ def diverging(me, poison):
     return model.weight.tolist()
 
 
-@pytest.mark.parametrize(("mode", "poison"), [("rollback", 6), ("stop", 6), ("rollback", 14)])
-def test_weights_that_turn_nan_are_a_fault_and_the_run_can_go_back(tmp_path, storage, monkeypatch, mode, poison):
+@pytest.mark.parametrize(("mode", "poison", "back"), [("rollback", 6, 5), ("stop", 6, 5), ("rollback", 14, 14)])
+def test_weights_that_turn_nan_are_a_fault_and_the_run_can_go_back(tmp_path, storage, monkeypatch, mode, poison, back):
     monkeypatch.setattr(ThreadCrew, "on_non_finite", mode)
     run = Run(storage)
     with pytest.raises(KnownFault, match=r"model \(bias\) held values that are not finite") as fault:
@@ -307,7 +313,7 @@ def test_weights_that_turn_nan_are_a_fault_and_the_run_can_go_back(tmp_path, sto
     assert (fault.value.cause, fault.value.lasting) == (Cause.NON_FINITE, mode == "stop")
     healthy = partial(diverging, poison=None)
     assert run.finish(healthy, 2) == Run(folder(tmp_path / "whole")).finish(healthy, 2)
-    assert run.snapshots.start_step == poison // 5 * 5
+    assert run.snapshots.start_step == back
 
 
 def test_own_state_leaves_its_node_often_however_costly_the_fingerprints_are(storage, monkeypatch):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import raywatch
 from raywatch import files
 from raywatch.diagnose.phases import Phase
-from raywatch.messages.snapshots import Save
+from raywatch.messages.snapshots import Schedule
 from raywatch.worker.attachment import AlreadyFinished
 from tests.state.harness import Fault, ProcessCrew, folder, wait_until
 from tests.state.loops import Loop
@@ -103,7 +103,7 @@ def test_a_run_whose_last_rank_never_returned_is_not_finished(storage):
 
 
 def test_the_last_epoch_is_saved_while_the_code_after_the_loop_runs(storage, monkeypatch):
-    monkeypatch.setattr("raywatch.worker.vault.LAST_COPY_DELAY_S", 0)
+    monkeypatch.setattr("raywatch.supervisor.snapshots.coordinator.AFTER_LOOP_S", 0)
     run = Run(storage)
     run.finish(lambda me: (simple(me), wait_until(lambda: 3 in run.saved_steps())), 1)
     assert run.saved_steps()[-2:] == [3, 4]
@@ -241,13 +241,13 @@ def test_no_checkpoint_resumes_straight_into_a_break(storage):
                     break
                 loss = model.weight.sum()
                 optimizer.step()
-                me.attachment().answer(Save(stride=2))
+                me.attachment().answer(Schedule(1 << 20, 2, me.attachment().link.resume.deal, urgent=True))
             me.wait_for_storage()
             me.point("evaluation", epoch)
         return loss.item()
 
     run = Run(storage)
-    assert run.fail(function, 1, Fault("raise", 0, "evaluation", 0)).step != 2
+    assert run.fail(function, 1, Fault("raise", 0, "evaluation", 0)).step == 1
     assert isinstance(run.finish(function, 1)[0], float)
 
 

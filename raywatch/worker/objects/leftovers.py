@@ -18,6 +18,7 @@ class Leftovers(TrackedObject):
 
     def __init__(self, objects: dict[str, TrackedObject]) -> None:
         """Raises ValueError for an optimizer that trains nothing of what is tracked."""
+        super().__init__(None)
         self._optimizers = {name: each for name, each in objects.items() if isinstance(each, TrackedOptimizer)}
         self.stepped: set[str] = set()
         """The optimizers that stepped in the latest update, and so have used their gradients."""
