@@ -4,15 +4,18 @@ import contextlib
 import shutil
 import tempfile
 import time
+import uuid
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow.fs
 import ray.train
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from raywatch.config import WatchConfig
+from raywatch.node.scratch import Scratch
 from raywatch.ray_train.retention import interim_folder_name
 from raywatch.ray_train.tune import INTERIM
 
@@ -80,12 +83,30 @@ def newest_checkpoint(name: str) -> Iterator[str | None]:
         yield None
         return
     with checkpoint.as_directory() as folder:
+        if not isinstance(checkpoint.filesystem, pyarrow.fs.LocalFileSystem) and folder != checkpoint.path:
+            Scratch(Path(folder))  # Ray deletes its download only if every rank on the node leaves this block.
         if not Path(folder, name).exists():
             raise ValueError(
                 f"The run's newest checkpoint, {checkpoint.path}, has no {name!r}, so something else has saved it. "
                 "Give this run another name, or take out the other call to ray.train.report."
             )
         yield str(Path(folder, name))
+
+
+def scratch_path() -> Path:
+    return Path(tempfile.gettempdir(), f"raywatch-{uuid.uuid4().hex}")
+
+
+@contextlib.contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """Makes `folder`, and deletes it afterwards, also if the worker is killed meanwhile."""
+    scratch = Scratch(folder)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        scratch.release()
 
 
 def delete_saved(saved: Path) -> None:
@@ -102,7 +123,7 @@ def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool)
     # On a shared disk, rank 0 sees all the files and the others have nothing to add.
     first = broadcast_from_rank_zero(here)
     mine = here if context.get_world_rank() == 0 else here - first if context.get_local_rank() == 0 else set()
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder(scratch_path()) as folder:
         for part in mine:
             link = Path(folder, name, part)
             link.parent.mkdir(parents=True, exist_ok=True)

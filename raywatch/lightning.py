@@ -1,11 +1,7 @@
 """`fit`: a Lightning `Trainer.fit` that resumes by itself and saves on a preemption notice."""
 
 import copy
-import shutil
-import tempfile
 import time
-import uuid
-from pathlib import Path
 from typing import Any
 
 try:
@@ -17,7 +13,15 @@ except ModuleNotFoundError as error:
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.lightning import RayTrainReportCallback
 
-from raywatch.frameworks import SAVE_EVERY_S, SaveClock, newest_checkpoint, report_saved, require_one_trainer
+from raywatch.frameworks import (
+    SAVE_EVERY_S,
+    SaveClock,
+    newest_checkpoint,
+    report_saved,
+    require_one_trainer,
+    scratch_folder,
+    scratch_path,
+)
 
 __all__ = ["fit"]
 
@@ -101,11 +105,7 @@ class _Saver(pl.callbacks.Checkpoint):
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
         metrics.update(epoch=trainer.current_epoch, step=trainer.global_step)
         # Sharded strategies have every rank write to the path that rank 0 names.
-        folder = broadcast_from_rank_zero(Path(tempfile.gettempdir(), f"raywatch-{uuid.uuid4().hex}"))
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
+        with scratch_folder(broadcast_from_rank_zero(scratch_path())) as folder:
             trainer.save_checkpoint(folder / _NAME, weights_only=False)
             report_saved(folder / _NAME, _NAME, metrics, interim)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
         self._clock.saved(began)

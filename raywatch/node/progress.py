@@ -46,7 +46,7 @@ class Progress:
     """The worker's end. Without a folder, it is kept in memory."""
 
     def __init__(self, folder: Path | None = None, pid: int = 0) -> None:
-        size = _NAME_OFFSET + _NAME_SIZE
+        self.folder, size = folder, _NAME_OFFSET + _NAME_SIZE
         if folder is None:
             self._map = mmap.mmap(-1, size)
         else:
@@ -162,6 +162,11 @@ def publish(folder: Path, pid: int) -> Progress:
     global _current
     _current = Progress(folder, pid)
     return _current
+
+
+def published_in() -> Path | None:
+    """The folder that this process shares with its sentinel, if it has one."""
+    return _current.folder
 
 
 @contextmanager

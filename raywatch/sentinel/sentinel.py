@@ -22,6 +22,7 @@ from raywatch.messages.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, 
 from raywatch.node.knock import Knock, await_answers
 from raywatch.node.left import read_left
 from raywatch.node.progress import Position, read_position
+from raywatch.node.scratch import claims_of, delete_claimed
 from raywatch.node.stacks import read_stacks
 from raywatch.sentinel.gpu import Gpus
 from raywatch.sentinel.output import Follower
@@ -98,6 +99,8 @@ class Sentinel:
         last = Vitals(read_position(self._folder, pid) or Position(), output=ward.follower.read(final=True))
         ward.tree.close()
         ward.follower.close()
+        if claims := claims_of(self._folder, pid):  # They may be on a network disk that does not answer.
+            await asyncio.wait([asyncio.ensure_future(asyncio.to_thread(delete_claimed, claims))], timeout=timeout_s)
         for path in (*self._folder.glob(f"*[!0-9]{pid}"), *self._folder.glob(f"*[!0-9]{pid}.*")):
             path.unlink(missing_ok=True)
         return gone, last

@@ -37,18 +37,22 @@ class Reports(ray.train.UserCallback):
         note(self.config, "reports", metrics[0])
 
 
-def launch(function):
+def fit(function, workers=2, **keep):
     config = read_config()
-    result = raywatch.FaultTolerantTrainer(
+    return raywatch.FaultTolerantTrainer(
         function,
         train_loop_config=config,
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        scaling_config=ray.train.ScalingConfig(num_workers=workers),
         run_config=ray.train.RunConfig(
             name=config["name"],
             storage_path=config["storage"],
             callbacks=[Reports(config)],
-            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
+            checkpoint_config=ray.train.CheckpointConfig(**keep),
         ),
     ).fit()
+
+
+def launch(function):
+    result = fit(function, num_to_keep=2)
     outcome = {"value": result.return_value, "metrics": result.metrics, "checkpoint": result.checkpoint.path}
-    note(config, "outcome", outcome)
+    note(read_config(), "outcome", outcome)

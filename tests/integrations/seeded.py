@@ -6,7 +6,7 @@ from ray.train.torch import prepare_data_loader, prepare_model
 from torch.utils.data import DataLoader
 
 import raywatch
-from tests.integrations.launch import note, read_config
+from tests.integrations.launch import launch, note
 from tests.runs.faults import Injector
 
 
@@ -46,11 +46,4 @@ def train(config):
 
 
 if __name__ == "__main__":
-    config = read_config()
-    result = raywatch.FaultTolerantTrainer(
-        train,
-        train_loop_config=config,
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
-        run_config=ray.train.RunConfig(name=config["name"], storage_path=config["storage"]),
-    ).fit()
-    note(config, "outcome", {"value": result.return_value})
+    launch(train)

@@ -1,4 +1,5 @@
 import json
+import os
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from ray.train import Checkpoint  # noqa: E402
 
 import raywatch.huggingface  # noqa: E402
 from raywatch import frameworks  # noqa: E402
+from raywatch.node import progress, scratch  # noqa: E402
 from tests.integrations.harness import Script, files_in  # noqa: E402
 from tests.integrations.hf import SAVE_STEPS, STEPS  # noqa: E402
 from tests.runs.faults import Fault  # noqa: E402
@@ -149,3 +151,18 @@ def test_an_interim_save_that_a_fault_cut_short_does_not_stay_in_output_dir(alon
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(frameworks.SaveClock, "due", lambda _: False)
         assert alone.train(**settings)[2] == ["checkpoint-3", "checkpoint-5"]
+
+
+@pytest.mark.parametrize("another_came_first", [False, True])
+def test_the_node_deletes_the_interim_save_of_a_worker_that_has_ended(alone, tmp_path, monkeypatch, another_came_first):
+    monkeypatch.setattr(progress, "_current", progress.Progress(tmp_path, os.getpid()))
+    output, alone.fail_at = tmp_path / "output", 3
+    with pytest.raises(ConnectionError, match="planted"):
+        alone.train(str(output), save_strategy="epoch")
+    claims = scratch.claims_of(tmp_path, os.getpid())
+    assert len(claims) == 1 and (output / "checkpoint-3").is_dir()
+    if another_came_first:  # The node was cut off, and the next worker saved that step for good on the shared disk.
+        alone.newest, alone.fail_at = alone.reports[-1][2], None
+        alone.train(str(output), save_strategy="epoch")
+    scratch.delete_claimed(claims)
+    assert sorted(os.listdir(output)) == (["checkpoint-3", "checkpoint-5"] if another_came_first else [])

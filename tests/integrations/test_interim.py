@@ -1,8 +1,11 @@
 """Of the checkpoints that raywatch adds by the clock, only the newest is kept, and never in place of the user's."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.integrations.harness import Script
+from tests.runs.faults import Fault
 
 SAVES = [(1, True, 9), (2, False, 5), (3, True, 1), (4, True, 1), (5, False, 6), (6, False, 7), (7, True, 1)]
 BY_LOSS = {"num_to_keep": 2, "checkpoint_score_attribute": "loss", "checkpoint_score_order": "min"}
@@ -30,3 +33,9 @@ def test_a_relaunch_replaces_it_but_not_by_one_with_a_nan_loss(cluster):
     again = Script(cluster, "timed", name=first.name, saves=saves, keep={"num_to_keep": 1})
     assert again.value() == [2, 2, 6]
     assert (again.lines("resumed"), again.lines("stored")) == ([[3]], [[2, 3, 4], [2, 3, 5], [2, 6]])
+
+
+def test_a_worker_that_is_killed_in_a_save_leaves_no_folder_behind(cluster):
+    run = Script(cluster, "timed", [Fault("kill", 0, 2, point="reported")], saves=SAVES[:2], keep={})
+    run.value()
+    assert len(run.lines("scratch")) == 4 and not any(Path(folder).exists() for folder in run.lines("scratch"))
