@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import ray
 
 from raywatch import _ray
-from raywatch.diagnose.evidence import Activity, Exit, GpuReading, Output
+from raywatch.diagnose.evidence import Activity, Collective, Exit, Frame, GpuReading, Output, Stack
 from raywatch.node.progress import Position
 
 INTERVAL_S = 0.5
@@ -19,6 +20,30 @@ class Watched:
     pid: int
     gpu_ids: tuple[str, ...]
     nccl_path: str | None
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A worker's answer once it is warm."""
+
+    metadata: Any = None
+    """Ray Train's own description of it."""
+    storage_problem: str | None = None
+    uses_gib: bool = False
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What a worker is doing."""
+
+    stacks: tuple[Stack, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    queue_stands: bool = False
+
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        """The training thread's."""
+        return next((stack.frames for stack in self.stacks if stack.training), ())
 
 
 @dataclass(frozen=True)
