@@ -30,10 +30,10 @@ groups:
           summary: "Faults have cost {{ $labels.run }} over a tenth of its time."
 
       - alert: RaywatchFrequentIncidents
-        expr: sum by (run) (delta(ray_raywatch_incidents{cause!="preemption"}[30m])) >= 5
+        expr: sum by (run) (delta(ray_raywatch_incidents{cause!~"preemption|growth"}[30m])) >= 5
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.run }} had five or more incidents in 30 minutes, not counting preemptions."
+          summary: "{{ $labels.run }} had five or more incidents in 30 minutes, not counting preemptions and growth."
 
       - alert: RaywatchLateHeartbeats
         expr: max by (run) (ray_raywatch_heartbeat_age_seconds) > 10

@@ -48,7 +48,13 @@ class WatchConfig:
     on_non_finite: Literal["rollback", "stop", "warn"] = "rollback"
     """What NaN or infinite weights lead to: going back once and stopping if they return, stopping, or a warning."""
 
+    snapshot_budget: float = 0.01
+    """The share of training time that a tracked run may spend on routine snapshots. With 0 it takes none."""
+
     def __post_init__(self) -> None:
+        budget = self.snapshot_budget
+        if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= float(budget) <= 1:
+            raise ValueError(f"WatchConfig.snapshot_budget must be a share from 0 to 1, such as 0.01, not {budget!r}")
         if isinstance(self.spares, bool) or not isinstance(self.spares, int) or self.spares < 0:
             raise ValueError(f"WatchConfig.spares must be a whole number, 0 or more, not {self.spares!r}")
         for name in ("hang_timeout_s", "startup_timeout_s", "checkpoint_every_s", "hold_timeout_s", "alert_after_s"):

@@ -2,6 +2,7 @@
 
 from raywatch.diagnose.causes import Cause
 
+PLANNED = "Nothing: this restart was planned."
 HEALTHY = "Nothing to do: the log shows no failure that training did not get past."
 
 GIB_ERRORS = r"network gIB not found|No NCCL_TUNER_CONFIG_PATH"
@@ -76,6 +77,7 @@ ADVICE: dict[Cause, str] = {
         "The weights turned NaN or infinite. Lower the learning rate, clip the gradients, use bfloat16 or a GradScaler "
         "instead of bare float16, and look for a bad sample near that step."
     ),
+    Cause.GROWTH: PLANNED,
     Cause.UNKNOWN: (
         "The run failed, but nothing here says why. "
         "Run `raywatch explain` on every rank's log, the launcher's log and `dmesg` together."

@@ -23,6 +23,8 @@ class Cause(str, Enum):
     USER_ERROR = "user_error"
     NON_FINITE = "non_finite"
     UNKNOWN = "unknown"
+    GROWTH = "growth"
+    """No fault: the run restarted to use more machines."""
 
     def __str__(self) -> str:
         return self.value

@@ -11,7 +11,7 @@ from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, na
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.diagnose.words import format_ranks
 
-_LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares=1), makes the next loss cheaper."
+_LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares={}), makes the next loss cheaper."
 _RAYS_CHATTER = ("Reporting training", "Checkpoint success", "Moving model", "Wrapping provided", "Setting up process")
 _SYMPTOMS = {Cause.PEER_LOST, Cause.COLLECTIVE_TIMEOUT, Cause.NETWORK}
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT)
@@ -52,7 +52,8 @@ def judge_silence(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     reasons = [node.gone or f"{node.address} has not answered for {node.unanswered_s:.0f} s" for node in nodes]
     cause, what = (Cause.PREEMPTION, "preempted") if nodes[0].draining else (Cause.NODE_LOST, "lost")
     summary = f"{name(lost)} {_was(lost)} {what} {when(snapshot)}: {reasons[0]}"
-    return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons), _LOST)
+    seats = sum(rank.node.id == nodes[0].id for rank in lost)
+    return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons), _LOST.format(seats))
 
 
 def judge_gpus(snapshot: Snapshot) -> Verdict | None:

@@ -9,7 +9,7 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.evidence import Collective, Frame, GpuReading, Stack
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers
+from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers, when
 from raywatch.diagnose.stacks import may_wait_for_cuda, user_frame, waits_in
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.diagnose.words import counted, format_ranks
@@ -118,7 +118,7 @@ def _judge_stopped(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     stopped = [rank for rank in snapshot.ranks if rank.stopped_s >= limits.stopped_s]
     if not stopped:
         return None
-    summary = f"{name(stopped)} froze at step {snapshot.step:,}: its process is stopped (SIGSTOP){_at(stopped[0])}"
+    summary = f"{name(stopped)} froze {when(snapshot)}: its process is stopped (SIGSTOP){_at(stopped[0])}"
     return Verdict(
         Cause.HANG, Remedy.RESTART, numbers(stopped), summary, (f"stopped for {stopped[0].stopped_s:.0f} s",)
     )
@@ -138,12 +138,12 @@ def _judge_rendezvous(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, (summary,), raised=True)
 
 
-def _judge_cut(snapshot: Snapshot, when: str) -> Verdict | None:
+def _judge_cut(snapshot: Snapshot, moment: str) -> Verdict | None:
     if not snapshot.cuts:
         return None
     cut = snapshot.cuts[0]
     one, other = ([rank for rank in snapshot.ranks if rank.node.id == node] for node in cut)
-    summary = f"{name(one)} and {name(other)} cannot reach each other {when}, though both reach the head"
+    summary = f"{name(one)} and {name(other)} cannot reach each other {moment}, though both reach the head"
     evidence = tuple(f"{format_ranks([rank.rank])} waits{_at(rank)}" for rank in (one[0], other[0]))
     return Verdict(Cause.NETWORK, Remedy.RESTART, tuple(sorted(numbers(one + other))), summary, evidence, cut=cut)
 

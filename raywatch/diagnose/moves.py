@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from raywatch.diagnose.advice import PLANNED
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import Snapshot, name, numbers
@@ -10,7 +11,7 @@ from raywatch.diagnose.words import counted
 
 RAY_RESIZE_INTERVAL_S = 60.0
 TRACKED_RESIZE_INTERVAL_S = 2.0
-_NOTHING_TO_DO = "Nothing: this restart was planned."
+GROWTH_PAYS_WITHIN_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class Prospects:
     """An untracked function reported a checkpoint a moment ago, so a restart now would lose little."""
     never_saves: bool
     step_s: float = 0.0
+    saved_under_notice: bool = False
+    """It knew of the notice by then. If not, it may still want to act on it."""
+    leave_s: float = 0.0
+    """How long it takes to rescue tracked state and get it off a node."""
+    restart_s: float = 0.0
+    """The training time that a restart would cost now."""
 
 
 def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_s: float) -> Verdict | None:
@@ -30,28 +37,36 @@ def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_
     if not leaving:
         return None
     # An untracked function may use the whole notice to save, as under Ray Train.
-    last_call = left_s <= min(3 + 2 * prospects.step_s, 15) if prospects.tracked else left_s <= -grace_s
+    last_call = left_s <= (3 + 2 * prospects.step_s + 1.5 * prospects.leave_s if prospects.tracked else -grace_s)
     replaced = prospects.warm_seats >= len(snapshot.ranks)
-    if not last_call and not (replaced and _good_moment(snapshot, prospects)):
+    ready = _good_moment(snapshot, prospects) and (prospects.tracked or prospects.saved_under_notice)
+    if not last_call and not (replaced and ready):
         return None
     summary = f"{name(leaving)} had to leave after a preemption notice"
     evidence = f"{max(left_s, 0):.0f} s of the notice were left, and {'a' if replaced else 'no'} replacement was ready"
-    return Verdict(Cause.PREEMPTION, Remedy.MOVE, numbers(leaving), summary, (evidence,), _NOTHING_TO_DO)
+    return Verdict(Cause.PREEMPTION, Remedy.MOVE, numbers(leaving), summary, (evidence,), PLANNED)
 
 
 def judge_growth(
-    snapshot: Snapshot, prospects: Prospects, steady_s: float, interval_s: float, shrunk_by: Cause
+    snapshot: Snapshot, prospects: Prospects, steady_s: float, interval_s: float, cause: Cause, room_s: float = 0.0
 ) -> Verdict | None:
-    """`steady_s` is the time since the attempt's first step; `interval_s` is `elastic_resize_monitor_interval_s`."""
+    """Grow if the steps that it gains in ten minutes exceed those that the restart costs.
+
+    `steady_s` is the time since the attempt's first step, and `room_s` how long there has been room to grow.
+    `interval_s` is `elastic_resize_monitor_interval_s`.
+    """
     if prospects.tracked and interval_s == RAY_RESIZE_INTERVAL_S:
         interval_s = TRACKED_RESIZE_INTERVAL_S
     gain = prospects.warm_seats - len(snapshot.ranks)
     if gain <= 0 or steady_s < interval_s:
         return None
+    # A machine that has stood idle for longer than that is judged by the time it has stood, or it would never be used.
+    if max(GROWTH_PAYS_WITHIN_S, room_s) * gain / len(snapshot.ranks) <= prospects.restart_s:
+        return None
     if not _good_moment(snapshot, prospects) and (prospects.tracked or not prospects.never_saves):
         return None
     summary = f"the run grew: there is room for {counted(gain, 'more worker')}"
-    return Verdict(shrunk_by, Remedy.MOVE, (), summary, (summary,), _NOTHING_TO_DO)
+    return Verdict(cause, Remedy.MOVE, (), summary, (summary,), PLANNED)
 
 
 def _good_moment(snapshot: Snapshot, prospects: Prospects) -> bool:

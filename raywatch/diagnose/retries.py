@@ -71,6 +71,24 @@ def non_finite_came_back(first_step: int | None, step: int, step_s: float) -> st
     return f"the run went back once, at step {first_step:,}, and the NaN or infinite weights came back"
 
 
+def stuck_advice(losses: int, tracked: bool, evaluating: bool, step: int) -> tuple[str, str] | None:
+    """A note and advice, once `losses` machines have gone in a row with nothing kept in between."""
+    if losses != FRUITLESS_ATTEMPTS:
+        return None
+    lost = f"machines have been lost {losses} times in a row"
+    if not tracked:
+        advice = "Report a checkpoint more often, or let raywatch.track keep every step."
+        return f"{lost} before the function saved again, so the run keeps redoing the same work", advice
+    if evaluating:
+        advice = (
+            "An evaluation starts again after each restart, so it must be shorter than the time between preemptions. "
+            "Evaluate on less data, do it in a separate job from the checkpoints, or use machines that last longer."
+        )
+        return f"{lost} during the evaluation after step {step:,}, so the run keeps redoing it", advice
+    advice = "Shorten the function's set-up, or use machines that last longer."
+    return f"{lost} before the run got past step {step:,}", advice
+
+
 def _past(failures: int, limit: int, setting: str) -> str | None:
     if limit == -1 or failures <= limit:
         return None

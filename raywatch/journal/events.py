@@ -122,6 +122,7 @@ class IncidentReport(_Fields):
     stacks: Annotated[str, BeforeValidator(lambda text: clip(text, STACKS_LIMIT))] = ""
     downtime_s: float | None = None
     detection_s: float | None = None
+    downtime_split: dict[str, float] | None = None
     steps_redone: int | None = None
     resumed_step: int | None = None
     note: Text = ""

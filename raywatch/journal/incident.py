@@ -1,6 +1,6 @@
 """One fault and its recovery."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from raywatch.diagnose.causes import Cause
@@ -8,6 +8,20 @@ from raywatch.diagnose.words import counted, duration
 from raywatch.journal.redact import redact
 
 _PREFIX = "raywatch: "
+DOWNTIME_PARTS = {
+    "detection_s": "detection",
+    "rescue_s": "rescue",
+    "start_s": "start",
+    "setup_s": "your set-up",
+    "restore_s": "restore",
+    "first_step_s": "first step",
+}
+
+
+def describe_split(split: dict[str, float] | None) -> str:
+    """Such as "detection 2.1 s, rescue 0.05 s, ..."."""
+    parts = ((name, split.get(key, 0.0)) for key, name in DOWNTIME_PARTS.items()) if split else ()
+    return ", ".join(f"{name} {f'{seconds:.2f} s' if seconds < 1 else duration(seconds)}" for name, seconds in parts)
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,8 @@ class Incident:
     resumed_step: int | None = None
     note: str = ""
     needs_person: bool = False
+    downtime_split: dict[str, float] | None = field(default=None, hash=False)
+    """Seconds that add up to `downtime_s`: detection_s, rescue_s, start_s, setup_s, restore_s and first_step_s."""
 
     def __post_init__(self) -> None:
         # It quotes the run's own errors, and goes to chats and to storage.
@@ -50,7 +66,8 @@ class Incident:
         return {**asdict(self), "cause": str(self.cause), "ranks": list(self.ranks), "evidence": list(self.evidence)}
 
     def __str__(self) -> str:
-        parts = [self.summary, self._recovery(), self.note, self.advice if self.needs_person else ""]
+        split, advice = describe_split(self.downtime_split), self.advice if self.needs_person else ""
+        parts = [self.summary, self._recovery(), split, self.note, advice]
         return _PREFIX + f"\n{' ' * len(_PREFIX)}".join(line for part in parts for line in part.splitlines())
 
     def _recovery(self) -> str:

@@ -43,6 +43,7 @@ class _Incident(TypedDict):
     advice: str
     stacks: str
     downtime_s: float | None
+    downtime_split: NotRequired[dict[str, float] | None]
     steps_redone: int | None
     note: str
     needs_person: bool

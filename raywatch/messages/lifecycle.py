@@ -202,7 +202,7 @@ class Judged:
 
     attempt: int
     verdict: Verdict | None
-    """None after `Returned`."""
+    """None after `Returned` or `Stop`."""
 
 
 @dataclass(frozen=True)

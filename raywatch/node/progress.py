@@ -13,7 +13,8 @@ from raywatch.diagnose.phases import Phase
 # Aligned doubles, so that a reader never sees half a number.
 _STEP, _EPOCH, _PHASE, _MOVES, _MOVED_AT, _START_STEP, _FIRST_STEP_AT, _STEP_AT = range(8)
 _TRACKED, _PAUSED, _DECLARED_S, _ASKED_FOR_CHECKPOINT, _LEFT_LOOP = range(8, 13)
-_NAME_OFFSET, _NAME_SIZE = 13 * 8, 64
+_FUNCTION_AT, _SAVING_AT, _RESTORE_S, _LOOP_AT = range(13, 17)
+_NAME_OFFSET, _NAME_SIZE = 17 * 8, 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Position:
     declared: str = ""
     """The name given to `raywatch.phase`."""
     declared_s: float = 0.0
+    function_s: float | None = None
+    """Since the training function began."""
+    loop_s: float | None = None
+    """Since it reached its loop."""
+    restore_s: float = 0.0
+    """How long `track` took to restore its state."""
 
 
 def _path(folder: Path, pid: int) -> Path:
@@ -71,7 +78,9 @@ class Progress:
         values = self._values
         values[_TRACKED], values[_EPOCH] = 1, epoch
         values[_STEP] = values[_START_STEP] = step
-        self._move()
+        now = self._move()
+        if values[_PHASE] == Phase.SAVING:
+            values[_RESTORE_S] = now - values[_SAVING_AT]
 
     def resume_from(self, step: int) -> None:
         """An untracked function asked for the checkpoint that was reported at `step`."""
@@ -94,7 +103,9 @@ class Progress:
         self._values[_PHASE] = phase
         if phase is Phase.STEP or phase is Phase.BETWEEN_EPOCHS:
             self._values[_LEFT_LOOP] = phase is Phase.BETWEEN_EPOCHS
-        self._move()
+        now = self._move()
+        if not self._values[_LOOP_AT]:
+            self._time_startup(phase, now)
         return before
 
     @contextmanager
@@ -119,6 +130,15 @@ class Progress:
         finally:
             self._map[_NAME_OFFSET:], self._values[_DECLARED_S] = before
             self._move()
+
+    def _time_startup(self, phase: Phase, now: float) -> None:
+        values = self._values
+        if phase is Phase.SETUP:
+            values[_FUNCTION_AT] = values[_FUNCTION_AT] or now
+        elif phase is Phase.SAVING:
+            values[_SAVING_AT] = now
+        elif phase is Phase.STEP or phase is Phase.BETWEEN_EPOCHS:
+            values[_LOOP_AT] = now
 
     def _move(self) -> float:
         self._values[_MOVES] += 1
@@ -150,6 +170,9 @@ def read_position(folder: Path, pid: int) -> Position | None:
         asked_for_checkpoint=bool(values[_ASKED_FOR_CHECKPOINT]),
         declared=data[_NAME_OFFSET:].rstrip(b"\0").decode(errors="ignore"),
         declared_s=values[_DECLARED_S],
+        function_s=now - values[_FUNCTION_AT] if values[_FUNCTION_AT] else None,
+        loop_s=now - values[_LOOP_AT] if values[_LOOP_AT] else None,
+        restore_s=values[_RESTORE_S],
     )
 
 

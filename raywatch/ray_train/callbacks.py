@@ -1,6 +1,5 @@
 """Ray Train's default callbacks, less those that would start a process on every attempt."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,11 +9,9 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.callbacks.user_callback import UserCallbackHandler
 from ray.train.v2._internal.execution.callback import ReportCallback
 
+from raywatch.messages.reports import ReportTag, SeenReports
 from raywatch.ray_train.held import HeldReports
-from raywatch.ray_train.reporting import ReportTag
 from raywatch.ray_train.tune import INTERIM, TuneScores
-
-_REMEMBERED_REPORTS = 100_000
 
 
 class _NoShards:
@@ -39,18 +36,14 @@ class Reports(ReportCallback):
 
     def __init__(self, next_tag: Callable[[], ReportTag | None], listener: Callable[[int, Any], None]) -> None:
         self._next_tag, self._listener = next_tag, listener
-        self._seen: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self._seen = SeenReports()
         self.tag: ReportTag | None = None
         self.is_repeat = False
         self.last_metrics: dict[str, Any] | None = None
 
     def after_report(self, training_report: Any, metrics: list[dict[str, Any]]) -> None:
         self.tag = tag = self._next_tag()
-        self.is_repeat, self.last_metrics = tag is not None and tag[:2] in self._seen, training_report.metrics
-        if tag is not None:
-            self._seen[tag[:2]] = None
-        if len(self._seen) > _REMEMBERED_REPORTS:
-            self._seen.popitem(last=False)
+        self.is_repeat, self.last_metrics = tag is not None and self._seen.add(tag), training_report.metrics
         self._listener(max(tag.step, 0) if tag else 0, training_report)
 
 

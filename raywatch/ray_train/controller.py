@@ -1,4 +1,4 @@
-"""Ray Train's controller. It keeps its states, callbacks and reports; the supervisor begins and ends attempts."""
+"""Ray Train's controller. It keeps its states, callbacks and reports; the lifecycle begins and ends attempts."""
 
 # ruff: noqa: E402
 from raywatch.ray_train import import_quickly
@@ -8,48 +8,40 @@ import_quickly("ray.train.torch")
 import asyncio
 import contextlib
 import logging
-from collections.abc import Coroutine, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 import ray
-from ray.train import Checkpoint, ControllerError, PreemptionInfo, Result, TrainingFailedError
+from ray.train import Checkpoint, ControllerError, Result, TrainingFailedError
 from ray.train.v2._internal.callbacks.preemption_callback import PreemptionCallback
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.controller import state as states
 from ray.train.v2._internal.execution.controller.controller import TrainControllerLoopIterationResult
 from ray.train.v2._internal.execution.worker_group import WorkerGroupContext, WorkerGroupPollStatus
 from ray.train.v2.api.exceptions import HealthCheckError
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_chain, wait_none, wait_random_exponential
 
 from raywatch.config import WatchConfig
-from raywatch.diagnose.causes import Cause
-from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.verdict import Remedy
 from raywatch.diagnose.words import duration
+from raywatch.messages import lifecycle as messages
+from raywatch.messages.lifecycle import Ended, Outcome, Prepared
 from raywatch.ray_train import callbacks as ray_callbacks
+from raywatch.ray_train.actors import preemption_info
 from raywatch.ray_train.barriers import start_barriers
 from raywatch.ray_train.checkpoints import ReportedCheckpoints
 from raywatch.ray_train.commands import Commands
-from raywatch.ray_train.errors import exceptions_by_rank, note_error, training_error, with_message
+from raywatch.ray_train.errors import exceptions_by_rank, read_error, training_error, with_message
 from raywatch.ray_train.group import SeatedGroup
 from raywatch.ray_train.held import HeldReports
 from raywatch.ray_train.policies import SeatScaling, VerdictPolicy
+from raywatch.ray_train.polling import Poller
 from raywatch.ray_train.results import TrackedResults
 from raywatch.ray_train.retention import RetainingManager
 from raywatch.ray_train.run import WatchedRun
 from raywatch.ray_train.shipping import ShippedError
+from raywatch.ray_train.waiting import in_thread
 from raywatch.ray_train.worker import Cue, Pause
-from raywatch.supervisor.supervisor import NoCapacity
-from raywatch.supervisor.timing import Wakeup, in_thread, reply, start_task
-
-T = TypeVar("T")
-
-_POLL_ANSWER_S, _LAST_POLL_S, _BETWEEN_POLLS_S = 0.25, 0.05, 0.01
-
-
-class _StartFailed(Exception):
-    """The start is to be tried again."""
+from raywatch.supervisor.timing import start_task
 
 
 class WatchedController(Commands, TrainController):
@@ -63,46 +55,41 @@ class WatchedController(Commands, TrainController):
         storage = context.run_config.storage_context
         self._checkpoints = ReportedCheckpoints(storage, run.announcer, pass_over_nan=config.on_non_finite != "warn")
         self._reports = ray_callbacks.Reports(self._next_tag, self._hear_report)
-        self._wakeup = Wakeup()
+        self._poller, self._held, self._barriers = Poller(run.post), HeldReports(), start_barriers()
+        self._prepared: Prepared | None = None
+        """The attempt that has been handed over, until it has ended."""
+        self._judged: asyncio.Future[messages.Judged]
+        self._tracked = False
+        self._outcome = Outcome()
+        self._stopping: asyncio.Task | None = None
         self._closing: asyncio.Task | None = None
-        self._barriers = start_barriers()
-        self._stepped = self._had_finished = False
-        self._tracked_checkpoint: str | None = None
-        self._held = HeldReports()
-        self._finishing: asyncio.Task[str | None] | None = None
-        self._unsaved: str | None = None
-        """Where the rescued state of a failed or stopped run is, if storage did not take it."""
         arguments.update(
             scaling_policy=SeatScaling(context.scaling_config, config.spares),
             failure_policy=VerdictPolicy(context.run_config.failure_config),
-            callbacks=ray_callbacks.adapt(
-                arguments["callbacks"], self._reports, self._held, lambda: run.keeper.tracked
-            ),
+            callbacks=ray_callbacks.adapt(arguments["callbacks"], self._reports, self._held, lambda: self._tracked),
         )
         with self._checkpoints.mended_index():
             super().__init__(**arguments)
         RetainingManager.adopt(self._checkpoint_manager)
         has_reported = self._checkpoint_manager.latest_checkpoint_result is not None
-        self._results = TrackedResults(storage, run.keeper.kept, run.announcer, has_reported)
+        self._results = TrackedResults(storage, run.announcer, has_reported)
         self._report_handler._report_callbacks.insert(0, self._results)
         for_groups = self._worker_group_callbacks_to_propagate
         for_groups[:] = [callback for callback in for_groups if not isinstance(callback, PreemptionCallback)]
 
     async def tell(self, attempt: int, rank: int, message: Any) -> None:
         """From a worker. None means that it has something to be polled for."""
-        current = self._run.supervisor.attempt
-        if current is None or current.number != attempt:
-            return
         if message is None:
-            self._wakeup.set()
-        elif isinstance(message, Pause):
+            self._poller.wakeup.set()
+        elif not isinstance(message, Pause):
+            self._tracked = True
+            self._run.post(messages.FromWorker(attempt, rank, message))
+        elif self._prepared and self._prepared.attempt == attempt:
             command = f"raywatch debug {self._run_config.name} --rank {rank}"
             left = duration(message.seconds_left)
             self._run.announcer.say(
                 logging.WARNING, f"rank {rank} is paused at {message.where} for up to {left}: {command}"
             )
-        else:
-            self._run.keeper.receive(rank, message)
 
     async def abort(self) -> None:
         if not self.get_state().is_terminal():
@@ -117,261 +104,223 @@ class WatchedController(Commands, TrainController):
         await super().run()
         await self._close("failed", str(self.get_training_failed_error()))
 
+    # Starting an attempt.
+
     async def _step(self) -> TrainControllerLoopIterationResult:
         state = self.get_state()
-        if self._closing and not isinstance(state, states.ShuttingDownState):
-            await asyncio.Event().wait()  # `abort` is ending the run.
+        if not isinstance(state, states.ShuttingDownState):
+            await self._yield_to_abort()
         if isinstance(state, states.SchedulingState):
             return await self._schedule(state)
         if isinstance(state, states.InitializingState | states.RestartingState | states.ReschedulingState):
-            if self._worker_group:  # Ray Train's own health checks asked for the restart.
+            if self._prepared:  # Ray Train's own health checks, or its rules for a callback's error, want a restart.
                 summary = str(state.training_failed_error).splitlines()[-1]
-                await self._recover(self._worker_group, Verdict(Cause.UNKNOWN, Remedy.MOVE, (), summary))
-            await self._wait_for_seats()
+                self._run.post(messages.Restart(self._prepared.attempt, summary))
+                await self._recover(self._worker_group)
+            await self._await_attempt()
         return await super()._step()
 
-    async def _wait_for_seats(self) -> None:
-        run, scaling = self._run, self._train_run_context.scaling_config
-        if not run.started:
-            resources = scaling._resources_per_worker_not_none
-            SeatedGroup._check_cluster_resources_and_raise_if_insufficient(resources, scaling.min_workers)
-            selector = None
-            for callback in self._controller_callbacks:
-                asked = callback.on_controller_start_worker_group(
-                    scaling_config=scaling, num_workers=scaling.max_workers
-                )
-                selector = asked or selector
-            loop = asyncio.get_running_loop()
-            run.keeper.on_commit = partial(self._hear_commit, loop)
-            await run.start(selector, lambda info: loop.call_soon_threadsafe(self._heed_notice, info))
-        waiting = start_task(run.call(run.supervisor.wait_for_seats()))
+    def _start_lifecycle(self) -> None:
+        scaling, selector = self._train_run_context.scaling_config, None
+        resources = scaling._resources_per_worker_not_none
+        SeatedGroup._check_cluster_resources_and_raise_if_insufficient(resources, scaling.min_workers)
+        for callback in self._controller_callbacks:
+            asked = callback.on_controller_start_worker_group(scaling_config=scaling, num_workers=scaling.max_workers)
+            selector = asked or selector
+        self._run.start(selector, self._hear)
+
+    async def _await_attempt(self) -> None:
+        if not self._run.started:
+            self._start_lifecycle()
+        self._judged = asyncio.get_running_loop().create_future()
+        evicted = tuple(self._health_manager.evicted_nodes) if self._health_manager else ()
+        waiting = self._run.ask(messages.NextAttempt(evicted))
         while not (await asyncio.wait([waiting], timeout=self._health_check_interval_s))[0]:
             self._scaling_policy.keep_asking()
-        try:
-            self._scaling_policy.seats = waiting.result()
-        except NoCapacity as error:
-            raise self._judged(ControllerError(RuntimeError(str(error))), retry=False) from None
+        await self._yield_to_abort()
+        answer = waiting.result()
+        if isinstance(answer, Ended):
+            raise self._expect(training_error(answer, {}, started=False), retry=False)
+        if isinstance(answer, messages.Refused):
+            raise self._expect(ControllerError(RuntimeError(answer.message)), retry=False)
+        self._prepared, self._scaling_policy.seats = answer, len(answer.workers)
+        self._tracked |= answer.tracked
 
     async def _schedule(self, state: states.SchedulingState) -> TrainControllerLoopIterationResult:
         if failure := self._run_controller_hook("before_controller_execute_resize_decision", state.scaling_decision):
             return failure
-        backoff = wait_chain(wait_none(), wait_random_exponential(multiplier=0.25, max=10))
         try:
-            async for start in AsyncRetrying(retry=retry_if_exception_type(_StartFailed), wait=backoff):
-                with start:
-                    if start.retry_state.attempt_number > 1:
-                        await self._wait_for_seats()
-                    await self._start_attempt()
+            while not await self._start_attempt():
+                await self._await_attempt()
         except HealthCheckError as error:
             return self._execute_health_decision(error.decision)
         return TrainControllerLoopIterationResult(self._get_run_attempt_id(), state, states.RunningState())
 
-    async def _start_attempt(self) -> None:
-        run, scaling = self._run, self._train_run_context.scaling_config
-        attempt = await run.call(run.supervisor.begin_attempt())
+    async def _start_attempt(self) -> bool:
+        """False if the start has failed, and is to be tried again."""
+        prepared, scaling = self._prepared, self._train_run_context.scaling_config
+        assert prepared is not None
         context = WorkerGroupContext(
             self._get_run_attempt_id(),
             self._train_fn_ref,
-            len(attempt.workers),
+            len(prepared.workers),
             scaling._resources_per_worker_not_none,
             scaling.placement_strategy,
         )
         callbacks = self._worker_group_callbacks_to_propagate
-        group = SeatedGroup(self._train_run_context, context, callbacks, attempt, self._barriers)
-        starting: asyncio.Future[Any] = start_task(self._start_group(group))
-        judged: asyncio.Future[Any] = asyncio.wrap_future(attempt.verdict)
-        await asyncio.wait([starting, judged], return_when=asyncio.FIRST_COMPLETED)
+        group = SeatedGroup(self._train_run_context, context, callbacks, prepared, self._barriers)
+        starting: asyncio.Future[Any] = start_task(self._start_group(group, prepared))
+        await asyncio.wait([starting, self._judged], return_when=asyncio.FIRST_COMPLETED)
         if starting.done() and not starting.exception():
             self._worker_group = group
-            judged.add_done_callback(lambda _: self._wakeup.set())
-            return
+            return True
+        group.given_up = True
         if not starting.done():
             starting.cancel()
         elif isinstance(error := starting.exception(), HealthCheckError):
-            await self._recover(group, Verdict(Cause.UNKNOWN, Remedy.MOVE, (), error.decision.reason))
+            self._run.post(messages.Restart(group.number, error.decision.reason))
+            await self._recover(group)
             raise error
         elif error is not None:
-            run.post(note_error, attempt, None, error)
-        failure, retry = await self._recover(group, await judged)
-        raise _StartFailed if retry else self._judged(failure, retry=False)
+            self._run.post(messages.Failed(group.number, None, read_error(error, of_rank=False)))
+        failure, retry = await self._recover(group)
+        if retry:
+            return False
+        raise self._expect(failure, retry=False)
 
-    async def _start_group(self, group: SeatedGroup) -> None:
-        run, attempt = self._run, group.attempt
-        resuming = start_task(in_thread(run.keeper.begin_attempt, attempt.ask, len(attempt.workers), attempt.number))
+    async def _start_group(self, group: SeatedGroup, prepared: Prepared) -> None:
         reported = await in_thread(self._checkpoints.choose, self._checkpoint_manager)
-        run.supervisor.saves.available = reported.path is not None
-        await run.call(attempt.gather(group.rank_workers, note_error))
-        cue = Cue(attempt.number, self._function, attempt.holders, await resuming, reported, self._stepped)
+        # The ranks that hold the kept copy: on two nodes, if there are two.
+        elsewhere = (rank for rank, node in enumerate(prepared.nodes) if node != prepared.nodes[0])
+        holders = (0, next(elsewhere, 1))[: len(prepared.nodes)]
+        cue = Cue(group.number, self._function, holders, prepared.resume, reported, prepared.stepped)
         await in_thread(group.start, cue)
-        start_step = run.keeper.start_step if run.keeper.tracked else reported.step
-        await run.call(run.supervisor.launched(attempt, start_step))
+        self._run.post(messages.Launched(group.number, reported.step, reported.path is not None))
+
+    # While it runs.
 
     async def _poll_workers(self) -> WorkerGroupPollStatus:
         group = self._worker_group
-        await self._wakeup.wait(_BETWEEN_POLLS_S if group.more_soon else self._health_check_interval_s)
-        if self._closing:
-            await asyncio.Event().wait()
-        self._held.release_late(group.attempt.step, self._run.keeper.last_write_s)
-        if not group.attempt.verdict.done():
-            status = await self._poll(group, _POLL_ANSWER_S)
-            if status.finished or not group.attempt.verdict.done():
-                self._had_finished = group.had_finished
+        await self._poller.pause(group, self._health_check_interval_s)
+        await self._yield_to_abort()
+        if not self._judged.done():
+            status = await self._poller.poll(group)
+            if status.finished:
+                metrics, value = self._reports.last_metrics, status.worker_statuses[0].return_value
+                self._run.post(messages.Returned(group.number, metrics, value, group.had_finished))
+                await asyncio.wait([self._judged])
+            await self._yield_to_abort()
+            if not self._judged.done() or self._judged.result().verdict is None:
                 return status
-        # Reports that were made before the fault still count.
-        await self._poll(group, _LAST_POLL_S)
-        while group.more_soon and group.attempt.verdict.result().remedy is Remedy.END:
-            await self._poll(group, _POLL_ANSWER_S)
-        raise self._judged(*await self._recover(group, group.attempt.verdict.result()))
+        verdict = self._judged.result().verdict
+        await self._poller.poll_last(group, to_the_end=verdict is not None and verdict.remedy is Remedy.END)
+        raise self._expect(*await self._recover(group))
 
-    async def _poll(self, group: SeatedGroup, wait_s: float) -> WorkerGroupPollStatus:
-        status = await self._collect(group, wait_s)
-        for rank, error in group.errors.items():
-            self._run.post(note_error, group.attempt, rank, error)
-        return status
-
-    async def _collect(self, group: SeatedGroup, wait_s: float) -> WorkerGroupPollStatus:
-        if polls := [start_task(reply(reference)) for reference in group.send_polls()]:
-            for late in (await asyncio.wait(polls, timeout=wait_s))[1]:
-                late.add_done_callback(lambda _: self._wakeup.set())
-        return group.poll_status(timeout=0)
-
-    async def _hear_reports_during(self, work: Coroutine[Any, Any, T]) -> tuple[T, BaseException | None]:
-        """Runs a rescue, in which a rank that waits in `report` could not finish its step.
-
-        Returns its result, and the error of a callback, which must not cut the rescue short.
-        """
-
-        async def listen(group: SeatedGroup) -> None:
-            while group is self._worker_group:
-                await self._collect(group, _LAST_POLL_S)
-                await self._wakeup.wait(_BETWEEN_POLLS_S if group.more_soon else _POLL_ANSWER_S)
-
-        if self._worker_group is None:
-            return await self._run.call(work), None
-        listening = start_task(listen(self._worker_group))
-        try:
-            return await self._run.call(work), listening.exception() if listening.done() else None
-        finally:
-            listening.cancel()
-
-    async def _recover(self, group: SeatedGroup, verdict: Verdict) -> tuple[TrainingFailedError, bool]:
-        """End the attempt. Returns the error that stands for the verdict, and whether there will be another."""
-        run, attempt = self._run, group.attempt
-        started = self._worker_group is group
-        for node_id in self._health_manager.evicted_nodes if self._health_manager else ():
-            run.post(run.supervisor.retire, node_id)
-        errors = dict(group.errors)  # Later ones come from the killing of the workers.
-        (verdict, reason), callback_error = await self._hear_reports_during(run.supervisor.recover(verdict))
-        self._barriers.end.remote(attempt.number)
-        self._stepped |= attempt.under_way_at is not None
+    async def _recover(self, group: SeatedGroup | None) -> tuple[TrainingFailedError, bool]:
+        """Let the attempt end. Returns the error that stands for its verdict, and whether there will be another."""
+        assert self._prepared is not None
+        number, running = self._prepared.attempt, self._worker_group
+        errors = dict(group.errors) if group else {}  # Later ones come from the killing of the workers.
+        ended, callback_error = await self._poller.poll_during(running, self._run.ask(messages.Release(number)))
+        await self._yield_to_abort()
+        self._prepared = self._worker_group = None
+        self._barriers.end.remote(number)
         self._checkpoints.unloadable |= {e.unloadable for e in errors.values() if isinstance(e, ShippedError)}
-        exceptions = exceptions_by_rank(verdict, errors)
-        if started:
-            self._worker_group = None
-            if verdict.remedy is not Remedy.MOVE:
-                group.tell_callbacks(exceptions)
-            group.shutdown(polite=False)
-        if callback_error and reason is None:
+        exceptions = exceptions_by_rank(ended.verdict, errors)
+        if running:
+            if ended.verdict.remedy is not Remedy.MOVE:
+                running.tell_callbacks(exceptions)
+            running.shutdown(polite=False)
+        if callback_error and not ended.gave_up:
             raise callback_error
-        return training_error(attempt, verdict, exceptions, reason, started), reason is None
+        return training_error(ended, exceptions, started=running is not None), not ended.gave_up
 
-    def _judged(self, error: TrainingFailedError, retry: bool) -> TrainingFailedError:
+    def _expect(self, error: TrainingFailedError, retry: bool) -> TrainingFailedError:
         self._failure_policy.expect(error, retry)
         return error
 
-    def _heed_notice(self, info: PreemptionInfo) -> None:
-        with contextlib.suppress(ValueError):  # The attempt has ended in the meantime.
-            self._relax_collectives_during_preemption(info)
-        self._wakeup.set()  # The other ranks may have waited for a report that is no longer required.
+    def _hear(self, event: messages.Event) -> None:
+        match event:
+            case messages.Judged():
+                self._judged.set_result(event)
+                self._poller.wakeup.set()
+            case messages.Noticed():
+                with contextlib.suppress(ValueError):  # The attempt has ended in the meantime.
+                    self._relax_collectives_during_preemption(preemption_info(event))
+                self._poller.wakeup.set()  # The other ranks may have waited for a report that is no longer required.
+            case messages.Progressed(step, last_write_s):
+                self._held.release_late(step, last_write_s)
+            case messages.Committed(path, metrics, kept):
+                self._results.take(path, kept)
+                self._held.offer(Checkpoint(path, self._run.storage.filesystem), metrics)
 
     def _next_tag(self) -> Any:
         tags = self._worker_group.tags
         return tags.popleft() if tags else None
 
     def _hear_report(self, step: int, report: Any) -> None:
-        self._run.announcer.journal.report(step, report.metrics)
-        self._worker_group.attempt.note_report()
-        if report.checkpoint:
+        knew = bool(self._reports.tag and self._reports.tag.knew_of_notice)
+        saved, metrics = bool(report.checkpoint), dict(report.metrics or {})
+        self._run.post(messages.Reported(self._worker_group.number, step, metrics, saved, knew))
+        if saved:
             self._checkpoints.record(self._checkpoint_manager, report, step)
-            self._run.post(self._run.supervisor.saves.note_checkpoint)
 
-    def _hear_commit(self, loop: asyncio.AbstractEventLoop, path: str, metrics: Mapping[str, Any]) -> None:
-        """Blocks the archive's thread."""
-        loop.call_soon_threadsafe(self._held.offer, Checkpoint(path, self._run.storage.filesystem), metrics)
-        self._results.write_index(path)
+    # Ending the run.
+
+    async def _yield_to_abort(self) -> None:
+        if self._closing:
+            await asyncio.Event().wait()  # `abort` is ending the run.
 
     async def _shutdown(self) -> TrainControllerLoopIterationResult:
-        unsaved = None
+        finished = isinstance(self.get_state().next_state, states.FinishedState)
+        had_finished = finished and self._worker_group.had_finished
+        if finished:
+            self._shutdown_worker_group()
         # The seats go before Ray Train waits for validations, which may need the workers' resources.
-        if isinstance(self.get_state().next_state, states.FinishedState):
-            self._finishing = start_task(self._finish())
-            unsaved = await self._finishing
-        elif self._run.started:
-            await self._leave_seats(rescue=True)
+        await self._stop(failed=not finished)
+        if had_finished:
+            self._reports.last_metrics, self._return_value = self._outcome.result or (None, None)
         if group := self._worker_group:
             self._worker_group = None
             group.shutdown(polite=False)
-        outcome = await super()._shutdown()
-        if unsaved:
-            outcome = replace(outcome, next_state=states.ErroredState(ControllerError(RuntimeError(unsaved))))
-        error = getattr(outcome.next_state, "training_failed_error", None)
+        result = await super()._shutdown()
+        if finished and (unsaved := self._outcome.unsaved):
+            self._outcome = replace(self._outcome, unsaved=None)
+            result = replace(result, next_state=states.ErroredState(ControllerError(RuntimeError(unsaved))))
+        error = getattr(result.next_state, "training_failed_error", None)
         await self._close("failed" if error else "finished", str(error or ""))
-        return outcome
+        return result
 
-    async def _finish(self) -> str | None:
-        """Every rank has returned. Returns the error's message if their last state is not in storage."""
-        run = self._run
-        await run.call(run.supervisor.stand_down())
-        if not self._had_finished:
-            await in_thread(run.keeper.secure_last)
-        self._shutdown_worker_group()
-        await self._leave_seats(rescue=False)
-        if self._had_finished:
-            self._reports.last_metrics, self._return_value = run.keeper.finished_result() or (None, None)
-            return None
-        if unsaved := await in_thread(run.keeper.finish, self._reports.last_metrics, self._return_value):
-            run.post(run.supervisor.give_up_saving, unsaved)
-        return unsaved
+    async def _stop(self, failed: bool) -> None:
+        async def stop() -> None:
+            self._outcome, error = await self._poller.poll_during(self._worker_group, self._run.stop(failed))
+            if error:
+                self._run.announcer.warn("last reports", f"the last reports may not have been passed on: {error!r}")
+            self._scaling_policy.stop_asking()
+            if self._outcome.checkpoint:
+                self._results.take(self._outcome.checkpoint, self._outcome.kept)
 
-    async def _leave_seats(self, rescue: bool) -> None:
-        _, error = await self._hear_reports_during(self._run.supervisor.leave_seats(rescue))
-        if error:
-            self._run.announcer.warn("last reports", f"the run's last reports may not have been passed on: {error!r}")
+        self._stopping = self._stopping or start_task(stop())
+        await asyncio.shield(self._stopping)
 
-    async def _close(self, state: str, message: str) -> None:
-        self._closing = self._closing or start_task(self._close_once(state, message))
+    async def _close(self, state: Literal["finished", "stopped", "failed"], message: str) -> None:
+        self._closing = self._closing or start_task(self._close_once(messages.Close(state, message)))
         await asyncio.shield(self._closing)
 
-    async def _close_once(self, state: str, message: str) -> None:
-        run = self._run
-        if self._finishing:  # A stop must not cut short the saving of the last state.
-            await asyncio.wait([self._finishing])
-        if run.started:
-            await self._leave_seats(rescue=True)
-        try:
-            if run.keeper.tracked:
-                self._unsaved = await in_thread(run.keeper.close)
-                self._tracked_checkpoint = await in_thread(run.keeper.newest_checkpoint)
-            if self._tracked_checkpoint:
-                await in_thread(self._results.write_index, self._tracked_checkpoint)
-        except Exception as error:
-            run.announcer.warn("closing", f"the run's newest checkpoint could not be looked up ({error!r})")
-        if self._unsaved:
-            run.announcer.say(logging.ERROR, self._unsaved)
-            message = f"{message}\n{self._unsaved}"
-        final = self._tracked_checkpoint if state == "finished" else None
+    async def _close_once(self, close: messages.Close) -> None:
+        await self._stop(failed=close.state == "failed")
+        if unsaved := self._outcome.unsaved:
+            self._run.announcer.say(logging.ERROR, unsaved)
+            close = replace(close, message=f"{close.message}\n{unsaved}")
+        final = self._outcome.checkpoint if close.state == "finished" else None
         with contextlib.suppress(ray.exceptions.RayError):  # The trial has gone.
-            self._held.release_all(Checkpoint(final, run.storage.filesystem) if final else None)
-        await in_thread(self._checkpoints.flush)
-        if run.started:
-            await run.call(run.supervisor.close(state, message))
-        else:
-            run.announcer.journal.emit("run_ended", state=state, message=message)
+            self._held.release_all(Checkpoint(final, self._run.storage.filesystem) if final else None)
+        await asyncio.gather(in_thread(self._checkpoints.flush), in_thread(self._results.flush))
         ray.kill(self._barriers)
-        await in_thread(run.announcer.journal.close, 15.0)
+        await self._run.close(close)
 
     def _build_result(self) -> Result:
-        result = self._results.complete(super()._build_result(), self._tracked_checkpoint)
-        error = with_message(result.error, self._unsaved) if result.error and self._unsaved else result.error
+        result, unsaved = self._results.complete(super()._build_result()), self._outcome.unsaved
+        error = with_message(result.error, unsaved) if result.error and unsaved else result.error
         metrics = self._reports.last_metrics if result.metrics is None else result.metrics
         return replace(result, metrics=metrics, error=error)

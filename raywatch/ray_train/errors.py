@@ -20,18 +20,19 @@ from raywatch.diagnose.verdict import Verdict
 from raywatch.diagnose.words import format_ranks
 from raywatch.journal.events import clip
 from raywatch.journal.redact import redact
-from raywatch.ray_train.shipping import ShippedError, describe
-from raywatch.supervisor.attempt import Attempt, Raised
+from raywatch.messages.errors import Died, Raised, describe
+from raywatch.messages.lifecycle import Ended
+from raywatch.ray_train.shipping import ShippedError
 
 
-def note_error(attempt: Attempt, rank: int | None, error: ShippedError | BaseException) -> None:
-    """`rank` is None for an error of the start as a whole."""
+def read_error(error: ShippedError | BaseException, of_rank: bool = True) -> Raised | Died:
+    """It is one rank's, or else an error of the start as a whole."""
     if isinstance(error, ShippedError):
-        return attempt.note_failure(rank, error.raised)
+        return error.raised
     inner: BaseException = error.health_check_failure if isinstance(error, WorkerHealthCheckFailedError) else error
-    if rank is not None and isinstance(inner, ActorDiedError | OutOfMemoryError) and not _failed_to_load(inner):
-        return attempt.note_death(rank, f"{type(inner).__name__}: {inner}")
-    attempt.note_failure(rank, _read(inner))
+    if of_rank and isinstance(inner, ActorDiedError | OutOfMemoryError) and not _failed_to_load(inner):
+        return Died(f"{type(inner).__name__}: {inner}")
+    return _read(inner)
 
 
 def _read(error: BaseException) -> Raised:
@@ -65,17 +66,16 @@ def with_message(error: TrainingFailedError, message: str) -> TrainingFailedErro
     return ControllerError(RuntimeError(f"{getattr(error, 'controller_failure', error)}\n{message}"))
 
 
-def training_error(
-    attempt: Attempt, verdict: Verdict, exceptions: dict[int, Exception], reason: str | None, started: bool
-) -> TrainingFailedError:
+def training_error(ended: Ended, exceptions: dict[int, Exception], started: bool) -> TrainingFailedError:
     """The first cause on top, and the other ranks' errors folded away."""
+    verdict, reason = ended.verdict, ended.gave_up
+    assert verdict is not None
     if verdict.cause is Cause.PREEMPTION:
         nodes: dict[str, list[int]] = {}
         for rank in verdict.ranks:
-            nodes.setdefault(attempt.seats[rank].node.id, []).append(rank)
+            nodes.setdefault(ended.nodes[rank], []).append(rank)
         return PreemptionError(PreemptionInfo(int(time.time() * 1000), nodes))
-    first = attempt.failure(verdict.ranks[0] if verdict.ranks else None)
-    parts = [verdict.summary, first.text.rstrip() if first else "\n".join(verdict.evidence)]
+    parts = [verdict.summary, ended.traceback.rstrip() or "\n".join(verdict.evidence)]
     if others := [rank for rank in exceptions if rank not in verdict.ranks]:
         parts.append(f"The errors that followed on {format_ranks(others)} are in `worker_failures`.")
     parts += [

@@ -15,11 +15,11 @@ from ray.train.v2._internal.execution.worker_group.poll import PollTask
 from ray.train.v2._internal.execution.worker_group.state import WorkerGroupState
 from ray.train.v2._internal.util import invoke_context_managers
 
+from raywatch.messages.lifecycle import Prepared
+from raywatch.messages.reports import ReportTag
 from raywatch.ray_train.barriers import BarrierHandle
-from raywatch.ray_train.reporting import ReportTag
 from raywatch.ray_train.shipping import ShippedError
 from raywatch.ray_train.worker import Cue, WatchedStatus
-from raywatch.supervisor.attempt import Attempt
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +29,13 @@ _POLITE_SHUTDOWN_S = 5.0
 class SeatedGroup(WorkerGroup):
     """It neither creates nor kills processes: the supervisor does. Errors are kept back until they have been judged."""
 
-    def __init__(self, run_context: Any, context: Any, callbacks: list[Any], attempt: Attempt, barriers: Any) -> None:
+    def __init__(self, run_context: Any, context: Any, callbacks: list[Any], attempt: Prepared, barriers: Any) -> None:
         super().__init__(run_context, context, callbacks)
         if WORKER_HEALTH_CHECK_TIMEOUT_S_ENV_VAR not in os.environ:
             self._worker_health_check_timeout_s = float("inf")  # A held GIL is no fault.
-        self.attempt = attempt
-        self._barrier = BarrierHandle(barriers, attempt.number)
+        self.number, self._handles = attempt.attempt, attempt.workers
+        self.given_up = False
+        self._barrier = BarrierHandle(barriers, self.number)
         self.errors: dict[int, ShippedError | Exception] = {}
         self.tags: deque[ReportTag] = deque()
         """Those of rank 0's reports that have been polled, but not yet passed to the callbacks."""
@@ -47,25 +48,16 @@ class SeatedGroup(WorkerGroup):
         self._in_background = [0] * len(attempt.workers)
         self._acknowledged = 0
 
-    def rank_workers(self) -> list[int]:
-        """Returns the attempt's seats in the order of Ray Train's ranks."""
-        resources = self._worker_group_context.resources_per_worker
-        workers = [
-            Worker(process.actor, process.hello.metadata, resources, placement_group_bundle_index=seat.index)
-            for seat, process in zip(self.attempt.seats, self.attempt.workers, strict=True)
-            if process.hello
-        ]
-        self._ranked = self._assign_worker_ranks(workers)
-        places = {id(worker): index for index, worker in enumerate(workers)}
-        return [places[id(worker)] for worker in self._ranked]
-
     def start(self, cue: Cue) -> None:
         """Blocks, with no deadline of its own: the supervisor kills the workers of a start that is stuck."""
-        workers = self._ranked
+        resources, seats = self._worker_group_context.resources_per_worker, self._handles
+        workers = self._assign_worker_ranks(  # It keeps their order, which `RayCluster.rank_order` has given them.
+            [Worker(each.actor, each.metadata, resources, placement_group_bundle_index=each.bundle) for each in seats]
+        )
         with invoke_context_managers([callback.on_worker_group_start for callback in self._callbacks]):
             self._call_while_wanted("before_worker_group_start", self._worker_group_context)
             self._init_train_context(workers, self._barrier)
-            handle = DefaultPlacementGroupHandle(self.attempt.seats[0].group)
+            handle = DefaultPlacementGroupHandle(seats[0].group)
             self._worker_group_state = WorkerGroupState(time.monotonic(), handle, workers, self._barrier)
             self._call_while_wanted("after_worker_group_start", self)
         reference = ray.put(cue)
@@ -149,6 +141,6 @@ class SeatedGroup(WorkerGroup):
 
     def _call_while_wanted(self, hook: str, argument: Any) -> None:
         for callback in self._callbacks:
-            if self.attempt.verdict.done():
+            if self.given_up:
                 raise RuntimeError("the attempt was given up during its start")
             getattr(callback, hook)(argument)

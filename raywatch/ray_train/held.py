@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ray.train import Checkpoint
 
 from raywatch.checkpoint.scores import storable
-from raywatch.ray_train.reporting import ReportTag
+from raywatch.messages.reports import ReportTag
 
 _FIRST_WRITE_S, _LONGEST_S = 120.0, 600.0
 
@@ -35,7 +35,7 @@ class HeldReports:
     def renew(self, deliver: Callable[[Checkpoint | None], None], metrics: dict[str, Any], tag: ReportTag) -> None:
         """Redone steps may give other weights, and only their report will have a checkpoint."""
         redone = _Held(deliver, storable(metrics), tag, time.monotonic())
-        self._held = deque(redone if held.tag == tag else held for held in self._held)
+        self._held = deque(redone if held.tag[:3] == tag[:3] else held for held in self._held)
 
     def offer(self, checkpoint: Checkpoint, metrics: Mapping[str, Any]) -> None:
         """A checkpoint carries all that was reported of its weights. Reports of earlier weights will get none now."""

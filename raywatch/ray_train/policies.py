@@ -33,6 +33,12 @@ class SeatScaling(ScalingPolicy):
         if time.monotonic() - self._asked_at >= AUTOSCALING_REQUESTS_INTERVAL_S:
             self._send_resource_request()
 
+    def stop_asking(self) -> None:
+        """Ray would go on asking until the run's validations have ended."""
+        self._asked_at = float("inf")
+        if self._coordinator_client is not None:
+            self._autoscaling_coordinator.cancel_request.remote(requester_id=self._requester_id)
+
     def _send_resource_request(self) -> None:
         """As Ray does, but without waiting for the answer, which takes seconds while the coordinator starts."""
         self._asked_at = time.monotonic()

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ray.train import CheckpointUploadMode
 from ray.train.v2._internal.execution.callback import TrainContextCallback
@@ -16,19 +16,10 @@ from raywatch import files
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import KnownFault
+from raywatch.messages.reports import ReportTag
 from raywatch.node.progress import Progress
 from raywatch.ray_train.checkpoints import Resumption
 from raywatch.ray_train.loading import failed_to_load
-
-
-class ReportTag(NamedTuple):
-    """A redone step gives the same tags."""
-
-    step: int
-    """-1 before the loop."""
-    number: int
-    """Within that step."""
-    in_loop: bool
 
 
 class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
@@ -41,6 +32,8 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         """The number of this attempt's last report that uploads in the background. No rank waits for those."""
         self._last = ReportTag(-2, 0, False)
         self.tags: deque[ReportTag] = deque()
+        self._missed_notice = False
+        """Since its last report, the function has asked for a notice and last heard of none."""
 
     def report(
         self,
@@ -56,7 +49,9 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         progress, context = self._progress, get_train_context()
         index = context.report_call_index
         step = -1 if progress.tracked and progress.phase is Phase.SETUP else progress.step
-        tag = ReportTag(step, self._last.number + 1 if step == self._last.step else 0, progress.phase is Phase.STEP)
+        number = self._last.number + 1 if step == self._last.step else 0
+        knew = context.preemption_context.preemption_info is not None and not self._missed_notice
+        tag, self._missed_notice = ReportTag(step, number, progress.phase is Phase.STEP, knew), False
         attachment.reported(metrics or {}, scored=False)
         self.tags.append(tag)
         try:
@@ -117,7 +112,9 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
 
     def get_preemption_info(self) -> Any:
         with self._progress.during(Phase.REPORT):
-            return super().get_preemption_info()
+            info = super().get_preemption_info()
+        self._missed_notice = info is None
+        return info
 
     def get_all_reported_checkpoints(self, *arguments: Any, **keywords: Any) -> Any:
         with self._progress.during(Phase.SAVING):

@@ -1,8 +1,9 @@
 """Shows a tracked run's checkpoints where Ray shows reported ones: in its `Result`, and to `Result.from_path`."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +13,18 @@ from ray.train.v2._internal.execution.callback import ReportCallback
 from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import _CheckpointManagerState
 
 from raywatch import files
+from raywatch.messages.lifecycle import Kept
 from raywatch.supervisor.announcer import Announcer
-
-Kept = list[tuple[str, dict[str, Any]]]
 
 
 class TrackedResults(ReportCallback):
     """Once the function reports a checkpoint of its own, the list of checkpoints is Ray's alone."""
 
-    def __init__(
-        self, storage_context: Any, kept: Callable[[], Kept], announcer: Announcer, has_reported: bool
-    ) -> None:
-        self._storage, self._kept, self._announcer = storage_context, kept, announcer
+    def __init__(self, storage_context: Any, announcer: Announcer, has_reported: bool) -> None:
+        self._storage, self._announcer = storage_context, announcer
+        self._newest: str | None = None
+        self._kept: Kept = ()
+        self._writer = ThreadPoolExecutor(1, "raywatch-results")
         self._filesystem = files.with_short_retries(storage_context.storage_filesystem)
         self._lock = threading.Lock()
         self.has_reported = has_reported
@@ -34,32 +35,36 @@ class TrackedResults(ReportCallback):
             with self._lock:
                 self.has_reported = True
 
-    def write_index(self, newest: str) -> None:
-        """Blocks. `ReportedCheckpoints` hides these entries from the next launch, or Ray would prune them."""
+    def take(self, newest: str, kept: Kept) -> None:
+        """The run has a new checkpoint."""
+        # `get_best_checkpoint` skips a None, but can take a NaN for the best.
+        self._newest = newest
+        self._kept = tuple((path, {k: None if _is_nan(v) else v for k, v in metrics.items()}) for path, metrics in kept)
+        self._writer.submit(self._write_index, newest, self._kept)
+
+    def flush(self, timeout_s: float = 30.0) -> None:
+        with contextlib.suppress(Exception):
+            self._writer.submit(int).result(timeout_s)
+
+    def _write_index(self, newest: str, kept: Kept) -> None:
+        """`ReportedCheckpoints` hides these entries from the next launch, or Ray would prune them."""
         try:
             with self._lock:
-                if not self.has_reported and (kept := self._entries()):
+                if not self.has_reported and kept and kept is self._kept:
                     path = self._storage.checkpoint_manager_snapshot_path
                     files.write(self._filesystem, path, self._index(kept, newest).encode())
         except Exception as error:
             self._announcer.warn("results", f"Result.from_path may not find the newest checkpoint ({error})")
 
-    def complete(self, result: Result, newest: str | None) -> Result:
-        if self.has_reported or newest is None:
+    def complete(self, result: Result) -> Result:
+        if self.has_reported or (newest := self._newest) is None:
             return result
         filesystem = self._storage.storage_filesystem
-        best = [(Checkpoint(path, filesystem), metrics) for path, metrics in self._entries()]
+        best = [(Checkpoint(path, filesystem), metrics) for path, metrics in self._kept]
         frame = pd.DataFrame([metrics for _, metrics in best]) if best else None
         return replace(
             result, checkpoint=Checkpoint(newest, filesystem), best_checkpoints=best, metrics_dataframe=frame
         )
-
-    def _entries(self) -> Kept:
-        """`get_best_checkpoint` skips a None, but can take a NaN for the best."""
-        return [
-            (path, {name: None if _is_nan(value) else value for name, value in metrics.items()})
-            for path, metrics in self._kept()
-        ]
 
     def _index(self, kept: Kept, newest: str) -> str:
         name_of = self._storage.extract_checkpoint_dir_name_from_path

@@ -1,7 +1,6 @@
 """Carries the user's function to the workers, and their exceptions back, without opening either on the way."""
 
 import pickle
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,9 @@ from ray import cloudpickle
 
 from raywatch.diagnose.causes import Cause
 from raywatch.journal.events import clip
-from raywatch.messages.link import KnownFault
-from raywatch.supervisor.attempt import Raised
+from raywatch.messages.errors import TEXT_LIMIT, Raised, describe
 
-_TEXT_LIMIT, _LINE_LIMIT, _HEADLINE_LIMIT, _PICKLE_LIMIT = 30_000, 2_000, 300, 1_000_000
+_PICKLE_LIMIT = 1_000_000
 
 
 class ShippedFunction:
@@ -58,24 +56,6 @@ class ShippedError:
             return RuntimeError(self.raised.headline)
 
 
-def describe(error: BaseException, cause: Cause | None = None) -> Raised:
-    report = traceback.TracebackException.from_exception(error)
-    outer = 0
-    while outer < len(report.stack) - 1 and _is_plumbing(report.stack[outer].filename):
-        outer += 1
-    del report.stack[:outer]
-    text = "".join(clip(part, _LINE_LIMIT * 4) for part in report.format())
-    words = "".join(clip(part, _LINE_LIMIT) for part in report.format_exception_only())
-    headline = next((line for line in words.splitlines() if not line.startswith(" ")), words)
-    if isinstance(error, KnownFault):
-        return Raised(clip(text, _TEXT_LIMIT), clip(error.message, _TEXT_LIMIT), error.cause, error.lasting)
-    return Raised(clip(text, _TEXT_LIMIT), clip(headline, _HEADLINE_LIMIT), cause)
-
-
-def _is_plumbing(file: str) -> bool:
-    return any(part in file for part in ("/ray/train/", "/raywatch/ray_train/", "/raywatch/worker/debugger/"))
-
-
 def _pickle(error: BaseException) -> bytes | None:
     try:
         pickled = cloudpickle.dumps(error)
@@ -87,6 +67,6 @@ def _pickle(error: BaseException) -> bytes | None:
 def _pickle_shortened(error: BaseException) -> bytes | None:
     """The same kind of exception, with only its message."""
     try:
-        return _pickle(type(error)(clip(str(error), _TEXT_LIMIT)))
+        return _pickle(type(error)(clip(str(error), TEXT_LIMIT)))
     except Exception:
         return None

@@ -20,16 +20,15 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.cuda_errors import is_ambiguous
 from raywatch.diagnose.evidence import Collective
 from raywatch.diagnose.phases import Phase
-from raywatch.messages.heartbeat import Watched, node_folder
+from raywatch.messages.heartbeat import Hello, Inside, Watched, node_folder
 from raywatch.messages.link import KnownFault, Link
+from raywatch.messages.reports import ReportTag
 from raywatch.node import nccl, progress, stacks
 from raywatch.ray_train import warmup
 from raywatch.ray_train.checkpoints import Resumption
 from raywatch.ray_train.rendezvous import RENDEZVOUS_FUNCTION, await_store
-from raywatch.ray_train.reporting import ReportTag, WatchedCalls
+from raywatch.ray_train.reporting import WatchedCalls
 from raywatch.ray_train.shipping import ShippedError, ShippedFunction
-from raywatch.supervisor.inspection import Inside
-from raywatch.supervisor.process import Hello
 from raywatch.worker import cuda_probe
 from raywatch.worker.collectives import recent_collectives
 from raywatch.worker.debugger.debugger import Debugger
@@ -107,7 +106,8 @@ class WatchedWorker(RayTrainWorker):
         self._debugger = Debugger(self._on_pause, self._on_resume, settings.pause_limit_s, settings.post_mortem)
         self._pause_ends: threading.Timer | None = None
 
-    def warm(self) -> Hello:
+    def identify(self) -> Watched:
+        """Comes before the slow imports, so that the sentinel watches them."""
         settings = self._settings
         warmup.set_thread_count(settings.cpus)
         try:
@@ -117,12 +117,14 @@ class WatchedWorker(RayTrainWorker):
         except OSError as error:
             logger.warning("raywatch: this worker's progress cannot be watched (%s); training goes on", error)
         nccl.prepare(self._folder)
+        return Watched(os.getpid(), tuple(map(str, self.get_metadata().gpu_ids)), nccl.log_path())
+
+    def warm(self) -> Hello:
+        settings = self._settings
         warmup.import_torch()
         if settings.marker:
             self._storage_problem = check_reach(settings.storage.filesystem, settings.storage.path, settings.marker)
-        metadata = self.get_metadata()
-        watched = Watched(os.getpid(), tuple(map(str, metadata.gpu_ids)), nccl.log_path())
-        return Hello(watched, metadata, self._storage_problem, nccl.uses_gib(os.environ))
+        return Hello(self.get_metadata(), self._storage_problem, nccl.uses_gib(os.environ))
 
     def execute(self, fn: Callable, *fn_args: Any, **fn_kwargs: Any) -> Any:
         try:

@@ -1,19 +1,13 @@
 """What the run tells its driver and its journal."""
 
-import contextlib
 import logging
-import queue
-import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from pyarrow.fs import FileSystem
+from typing import Any, Protocol
 
 from raywatch.journal.incident import Incident
 from raywatch.journal.redact import redact
-from raywatch.journal.writer import Journal
 
 _MOST_WARNINGS = 200
 
@@ -24,20 +18,42 @@ class Message:
     text: str
 
 
-class Announcer:
-    """Thread-safe. The driver collects messages itself, since Ray's forwarding of logs drops and merges lines."""
+class Recorder(Protocol):
+    """The part of `raywatch.journal.writer.Journal` that the supervisor uses."""
 
-    def __init__(self, filesystem: FileSystem, run_path: str, name: str) -> None:
-        self._queue: queue.SimpleQueue[Message | Incident | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+    @property
+    def next_attempt(self) -> int: ...
+
+    @property
+    def next_incident(self) -> int: ...
+
+    def emit(self, kind: str, /, **fields: Any) -> None: ...
+
+    def incident(self, incident: Incident) -> None: ...
+
+    def observe(
+        self, step: int, epoch: int | None, step_s: float | None, ranks: Sequence[Mapping[str, Any]], spares_ready: int
+    ) -> None: ...
+
+    def report(self, step: int, metrics: Mapping[str, Any]) -> None: ...
+
+    def output(self, attempt: int, rank: int, text: str, nccl: bool = False) -> None: ...
+
+    def status(self) -> dict[str, Any]: ...
+
+
+class Announcer:
+    """`send` passes a message or an incident to the driver."""
+
+    def __init__(self, journal: Recorder, send: Callable[[Message | Incident], None]) -> None:
+        self.journal, self._send = journal, send
         self._warned: set[str] = set()
-        self.journal = Journal(filesystem, run_path, name, warn=lambda text: self.say(logging.WARNING, text))
 
     def say(self, level: int, text: str) -> None:
-        self._queue.put(Message(level, f"raywatch: {redact(text)}"))
+        self._send(Message(level, f"raywatch: {redact(text)}"))
 
     def announce(self, incident: Incident) -> None:
-        self._queue.put(incident)
+        self._send(incident)
 
     def note(self, message: str) -> None:
         self.journal.emit("note", message=message)
@@ -46,11 +62,9 @@ class Announcer:
     def warn(self, key: str, message: str, ranks: Sequence[int] = (), nccl: bool = False, detail: str = "") -> None:
         """Each key is printed once, with its `detail`. The journal counts the repeats."""
         self.journal.emit("warning", key=key, message=message, ranks=list(ranks), nccl=nccl)
-        with self._lock:
-            if key in self._warned or (nccl and len(self._warned) >= _MOST_WARNINGS):
-                return
+        if key not in self._warned and not (nccl and len(self._warned) >= _MOST_WARNINGS):
             self._warned.add(key)
-        self.say(logging.WARNING, f"{message}\n{detail}".rstrip())
+            self.say(logging.WARNING, f"{message}\n{detail}".rstrip())
 
     def warn_once(self, key: str, message: str, ranks: Sequence[int] = (), detail: str = "") -> None:
         """For a condition that lasts, and is seen again at every look."""
@@ -69,16 +83,3 @@ class Announcer:
             self.note(**fields)
         else:
             self.journal.emit(kind, **fields)
-
-    def wake(self) -> None:
-        """End a wait in `collect`."""
-        self._queue.put(None)
-
-    def collect(self, wait_s: float) -> list[Message | Incident | None]:
-        """Blocks."""
-        items = []
-        with contextlib.suppress(queue.Empty):
-            items.append(self._queue.get(timeout=wait_s))
-            while True:
-                items.append(self._queue.get_nowait())
-        return items

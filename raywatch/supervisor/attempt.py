@@ -1,22 +1,22 @@
 """One start of all workers, until they finish or a verdict ends them."""
 
 import asyncio
-import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
 
-from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.evidence import Exit
 from raywatch.diagnose.explain import Finding, explain_exception
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import Failure, RankView
 from raywatch.diagnose.verdict import Verdict
-from raywatch.messages.link import ReadLeft
+from raywatch.messages.errors import Died, Raised, describe
+from raywatch.messages.heartbeat import Hello
+from raywatch.messages.lifecycle import Ended, Returned
+from raywatch.supervisor.cluster import StartError
+from raywatch.supervisor.downtime import Startup
+from raywatch.supervisor.groups import Seat
 from raywatch.supervisor.process import Process
-from raywatch.supervisor.seats import Seat
 from raywatch.supervisor.timing import Clock
 
 _SENTINEL_FIRST_S = 1.0
@@ -30,18 +30,6 @@ class Stage(Enum):
     """Ray Train's set-up, with the rendezvous."""
     TRAINING = auto()
     OVER = auto()
-
-
-@dataclass(frozen=True)
-class Raised:
-    """An exception in words, clipped."""
-
-    text: str
-    headline: str
-    cause: Cause | None = None
-    """Given where it is known; otherwise the text is read for it."""
-    lasting: bool = False
-    """No retry can cure it, whatever its cause."""
 
 
 @dataclass(eq=False)
@@ -60,8 +48,20 @@ class Attempt:
     reports: int = 0
     settled: bool = False
     """It has taken a step, and the incidents before it are closed."""
-    verdict: "Future[Verdict]" = field(default_factory=Future)
-    """Another thread can wait on it."""
+    handed_over: bool = False
+    """Ray Train's loop knows of it."""
+    returned: Returned | None = None
+    verdict: Verdict | None = None
+    judged_at: float = 0.0
+    rescued_at: float = 0.0
+    """Both are Unix times."""
+    safe_step: int = 0
+    """Where the next attempt starts, if the run is tracked."""
+    why_redone: str = ""
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+    """Ray Train's loop needs its workers no more."""
+    concluded: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: Ended | None = None
     _first_step_at: float | None = None
     _failures: dict[int | None, tuple[Failure, float]] = field(default_factory=dict)
     _deaths: dict[int, tuple[str, float]] = field(default_factory=dict)
@@ -71,7 +71,6 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.began_at = self.clock.now()
-        self.verdict.set_running_or_notify_cancel()  # So that giving up a wait does not cancel it.
         self._arrange(list(range(len(self.seats))))
 
     def _arrange(self, order: list[int]) -> None:
@@ -81,19 +80,22 @@ class Attempt:
         for rank, (seat, worker) in enumerate(zip(self.seats, self.workers, strict=True)):
             seat.rank, worker.label = rank, (self.number, rank)
 
-    async def gather(
-        self, rank: Callable[[], list[int]], on_error: Callable[["Attempt", int, BaseException], None]
-    ) -> None:
-        """Wait until all are warm, and put them in the order that `rank` gives. A failure waits for its verdict."""
+    async def gather(self, rank_order: Callable[[Sequence[Hello]], list[int]]) -> bool:
+        """Wait until all are warm, and put them in the order of their ranks. False if one has failed."""
         warming = [worker.warming for worker in self.workers]
         await asyncio.wait(warming, return_when=asyncio.FIRST_EXCEPTION)
         for index, task in enumerate(warming):
-            if task.done() and not task.cancelled() and (error := task.exception()):
-                on_error(self, index, error)
-        if self._failures or self._deaths or self.verdict.done():
-            await asyncio.Event().wait()
-        self._arrange(rank())
+            if task.done() and (error := task.exception()):
+                self.note_trouble(index, error.trouble if isinstance(error, StartError) else describe(error))
+        if self._failures or self._deaths:
+            return False
+        self._arrange(rank_order([worker.hello for worker in self.workers if worker.hello]))
         self.stage = Stage.JOINING
+        return True
+
+    def end(self, verdict: Verdict | None) -> None:
+        self.stage, self.verdict = Stage.OVER, verdict
+        self.judged_at = self.rescued_at = self.clock.wall()
 
     def launch(self, start_step: int) -> None:
         self.stage, self.launched_at, self.start_step = Stage.TRAINING, self.clock.now(), start_step
@@ -104,21 +106,11 @@ class Attempt:
         return 0.0 if self.launched_at is None else self.clock.now() - self.launched_at
 
     def note_report(self) -> None:
-        self.reports, self.reported_at = self.reports + 1, self.reported_at or time.time()
-
-    def ask(self, rank: int, request: Any) -> "Future[Any]":
-        worker = self.workers[rank]
-        if not isinstance(request, ReadLeft):
-            return worker.actor.ask.remote(request).future()
-        if worker.node.gone or worker.node.doubted or worker.node.sentinel is None:
-            raise ConnectionError(f"the node of rank {rank} does not answer")
-        return worker.node.sentinel.read_left.remote(worker.pid, request.key).future()
+        self.reports, self.reported_at = self.reports + 1, self.reported_at or self.clock.wall()
 
     @property
-    def holders(self) -> tuple[int, ...]:
-        """The ranks that hold the kept copy: on two nodes, if there are two."""
-        elsewhere = (rank for rank, seat in enumerate(self.seats) if seat.node is not self.seats[0].node)
-        return (0, next(elsewhere, 1))[: len(self.seats)]
+    def node_ids(self) -> tuple[str, ...]:
+        return tuple(seat.node.id for seat in self.seats)
 
     @property
     def tracked(self) -> bool:
@@ -154,16 +146,25 @@ class Attempt:
         ages = ((worker, worker.vitals.position.last_step_s) for worker in self.workers)
         last = max((worker.heard_wall_s - age for worker, age in ages if age is not None), default=None)
         silent_s = max((self.clock.now() - self.seats[rank].node.heard_at for rank in verdict.ranks), default=0.0)
-        return last or time.time() - min(silent_s, self.clock.now() - self.began_at)
+        return last or self.clock.wall() - min(silent_s, self.clock.now() - self.began_at)
 
-    def note_failure(self, rank: int | None, raised: Raised) -> None:
+    def startup(self) -> Startup:
+        positions = [(worker.heard_wall_s, worker.vitals.position) for worker in self.workers]
+        return Startup(
+            max((at - each.function_s for at, each in positions if each.function_s is not None), default=None),
+            max((at - each.loop_s for at, each in positions if each.loop_s is not None), default=None),
+            max(each.restore_s for _, each in positions),
+        )
+
+    def note_trouble(self, rank: int | None, trouble: Raised | Died) -> None:
         """`rank` is None for a failure of the start itself."""
-        if rank not in self._failures:
-            finding = Finding(raised.cause, (), "") if raised.cause else explain_exception(raised.text)
-            self._failures[rank] = Failure(raised.text, raised.headline, finding, 0.0, raised.lasting), self.clock.now()
-
-    def note_death(self, rank: int, ray_says: str) -> None:
-        self._deaths.setdefault(rank, (ray_says, self.clock.now()))
+        now = self.clock.now()
+        if isinstance(trouble, Died):
+            assert rank is not None
+            self._deaths.setdefault(rank, (trouble.text, now))
+        elif rank not in self._failures:
+            finding = Finding(trouble.cause, (), "") if trouble.cause else explain_exception(trouble.text)
+            self._failures[rank] = Failure(trouble.text, trouble.headline, finding, 0.0, trouble.lasting), now
 
     @property
     def troubled(self) -> bool:
@@ -190,8 +191,8 @@ class Attempt:
                 exit=worker.vitals.exit,
                 gpus=worker.vitals.gpus,
             )
-            if hello := worker.hello:
-                view.has_gpu, view.uses_gib = bool(hello.watched.gpu_ids), hello.uses_gib
+            if worker.hello and worker.watched:
+                view.has_gpu, view.uses_gib = bool(worker.watched.gpu_ids), worker.hello.uses_gib
             if position.phase is Phase.FAILED and self.launched_at is None:
                 view.failed_to_join = True
             if position.declared:

@@ -2,27 +2,15 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from raywatch.diagnose.evidence import Collective, Frame, Stack
+from raywatch.messages.heartbeat import Inside
 from raywatch.supervisor.nodes import Node
 from raywatch.supervisor.process import Process
-from raywatch.supervisor.timing import reply_within
+from raywatch.supervisor.timing import within
 
 _OWN_ANSWER_S, _SENTINEL_ANSWER_S = 1.5, 8.0
 _MOST_PEERS = 32
-
-
-@dataclass(frozen=True)
-class Inside:
-    stacks: tuple[Stack, ...] = ()
-    collectives: tuple[Collective, ...] = ()
-    queue_stands: bool = False
-
-    @property
-    def frames(self) -> tuple[Frame, ...]:
-        """The training thread's."""
-        return next((stack.frames for stack in self.stacks if stack.training), ())
 
 
 async def look_inside(worker: Process, with_children: bool = False) -> Inside:
@@ -30,10 +18,10 @@ async def look_inside(worker: Process, with_children: bool = False) -> Inside:
     node = worker.node
     if node.gone or node.doubted or worker.pid is None or worker.exited:
         return Inside()
-    inside = None if worker.stopped else await reply_within(worker.actor.inspect.remote(), _OWN_ANSWER_S)
+    inside = None if worker.stopped else await within(worker.actor.inspect(), _OWN_ANSWER_S)
     loading = inside is not None and any(frame.function == "_try_get_data" for frame in inside.frames)
     if node.sentinel and (inside is None or loading or with_children):
-        stacks = await reply_within(node.sentinel.stacks.remote(worker.pid), _SENTINEL_ANSWER_S) or ()
+        stacks = await within(node.sentinel.stacks(worker.pid), _SENTINEL_ANSWER_S) or ()
         if inside is None:
             return Inside(stacks)
         return replace(inside, stacks=inside.stacks + tuple(stack for stack in stacks if stack.child))
@@ -46,7 +34,8 @@ async def find_cuts(nodes: list[Node]) -> tuple[tuple[str, str], ...]:
 
     async def unreached(index: int, node: Node) -> list[tuple[Node, Node]]:
         peers = (nodes[index + 1 :] + nodes[:index])[:_MOST_PEERS]
-        answers = await reply_within(node.sentinel.reaches.remote([(peer.address, peer.port) for peer in peers]), 3)
+        doors = [(peer.address, peer.info.port) for peer in peers]
+        answers = await within(node.sentinel.reaches(doors), 3) if node.sentinel else None
         return [(node, peer) for peer, reached in zip(peers, answers or (), strict=False) if not reached]
 
     found = await asyncio.gather(*(unreached(index, node) for index, node in enumerate(nodes)))

@@ -1,7 +1,6 @@
 """Turns what is known of a live attempt into a snapshot, and asks `raywatch.diagnose` for a verdict on it."""
 
 import re
-import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from raywatch.diagnose.stacks import format_stacks
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.supervisor.announcer import Announcer
 from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.cluster import Cluster
 from raywatch.supervisor.incidents import Incidents
 from raywatch.supervisor.retry_policy import RetryPolicy
 from raywatch.supervisor.saves import Saves
@@ -39,6 +39,7 @@ class AttemptJudge:
         self,
         attempt: Attempt,
         config: WatchConfig,
+        cluster: Cluster,
         retry_policy: RetryPolicy,
         announcer: Announcer,
         incidents: Incidents,
@@ -46,10 +47,10 @@ class AttemptJudge:
     ) -> None:
         self.attempt, self._config, self._retry_policy = attempt, config, retry_policy
         self._announcer, self._incidents, self._saves = announcer, incidents, saves
-        self.stall = Stall(attempt, retry_policy.longest_waits_s)
+        self.stall = Stall(attempt, retry_policy.longest_waits_s, cluster.lacks_cpu)
         self.paused = False
         self._hold: _Hold | None = None
-        self.snapshot: Snapshot
+        self.snapshot = Snapshot(())
         self.limits: Limits
 
     def judge(self, tracked: bool, has_spare: bool) -> Verdict | None:
@@ -114,8 +115,8 @@ class AttemptJudge:
             return None
         if self._config.on_hang == "restart":
             return verdict
-        self._hold = _Hold(verdict, time.monotonic() + self._config.hold_timeout_s, self.stall.moves)
-        self._incidents.begin(verdict, self.attempt, "hold", self.stacks(), time.time())
+        self._hold = _Hold(verdict, self.attempt.clock.now() + self._config.hold_timeout_s, self.stall.moves)
+        self._incidents.begin(verdict, self.attempt, "hold", self.stacks(), self.attempt.clock.wall())
         note = f"holding its processes for {self._config.hold_timeout_s:g} s: try `raywatch stacks` or `raywatch debug`"
         self._incidents.call_for_person("hold", note)
         return None
@@ -125,6 +126,6 @@ class AttemptJudge:
             self._hold = None
             self._incidents.amend(note="it went on by itself")
             self._incidents.close(None, self.attempt.step)
-        elif time.monotonic() >= hold.until and not self.paused:
+        elif self.attempt.clock.now() >= hold.until and not self.paused:
             return hold.verdict
         return None

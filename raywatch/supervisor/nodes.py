@@ -1,58 +1,44 @@
 """The cluster's nodes, their sentinels and their heartbeats."""
 
 import asyncio
-import contextlib
-import logging
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import Any
+from functools import partial
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-from raywatch import _ray
 from raywatch.diagnose.deadlines import SLOW_S
 from raywatch.diagnose.faults import is_lost
 from raywatch.diagnose.snapshot import NodeView
 from raywatch.messages.heartbeat import INTERVAL_S, Heartbeat, Watched
-from raywatch.node.knock import Knock, await_answers
-from raywatch.sentinel.sentinel import Sentinel
-from raywatch.supervisor.timing import Clock, in_thread, reply, reply_within, spawn, start_task
-
-logger = logging.getLogger(__name__)
+from raywatch.supervisor.cluster import Cluster, Knock, NodeInfo, Sentinel
+from raywatch.supervisor.timing import Clock, spawn, within
 
 QUIET_S = 1.5 * INTERVAL_S
 """Silence that is worth a knock on the node's kernel."""
-_STUCK_SENTINEL_S, _UNNEEDED_S, _DEFAULT_NOTICE_S = 30.0, 10.0, 120.0
+_STUCK_SENTINEL_S, _UNNEEDED_S, _DEFAULT_NOTICE_S, _LIST_EVERY_S = 30.0, 10.0, 120.0, 2.0
 _ANSWER_S, _KNOCK_LASTS_S = 0.2, 0.9
 _SENTINEL_STARTS_WITHIN_S = 180.0
 """A head without CPUs starts one process at a time, so a new sentinel may queue behind others."""
-_SentinelActor = ray.remote(num_cpus=0)(Sentinel)
 
 
 class Node:
-    def __init__(self, info: dict[str, Any], now: float, runs_driver: bool = False) -> None:
-        self.id: str = info["NodeID"]
-        self.runs_driver = runs_driver
-        self.address: str = info["NodeManagerAddress"]
-        self.port: int = info["NodeManagerPort"]
-        self.labels: dict[str, str] = info.get("Labels", {})
+    def __init__(self, info: NodeInfo, now: float, runs_driver: bool = False) -> None:
+        self.info, self.id, self.address, self.runs_driver = info, info.id, info.address, runs_driver
         self.gone: str | None = None
         self.leaves_at: float | None = None
         """The Unix time at which its preemption notice runs out."""
         self.drill_until = 0.0
         self.retired = False
-        self.giving_back: asyncio.Task | None = None
+        self.autoscaled = False
+        """Looked up when it is retired."""
         self.cut_off_from: Node | None = None
         self.doubted = False
         """The last knock got no answer."""
         self.heard_at = self.answered_at = self.needed_at = self.knocked_at = now
         self.knocks: dict[Knock, float] = {}
         """Those without an answer so far, and when each was made."""
-        self.sentinel: Any = None
-        self.listener: asyncio.Task | None = None
+        self.sentinel: Sentinel | None = None
+        self.beat: asyncio.Future[Heartbeat] | None = None
+        self.beat_due_at = now
         self.watched: dict[int, Watched] = {}
         self.clock_offsets_s: deque[float] = deque(maxlen=20)
 
@@ -60,21 +46,6 @@ class Node:
     def shunned(self) -> bool:
         """No new seat should be placed here."""
         return bool(self.doubted or self.retired or self.leaves_at or self.cut_off_from)
-
-    @cached_property
-    def autoscaled(self) -> bool:
-        try:
-            return _ray.is_autoscaled(self.id)
-        except Exception as error:
-            logger.warning("raywatch: cannot tell whether an autoscaler owns %s (%s), so it stays", self.address, error)
-            return False
-
-    def knock(self, now: float) -> Knock:
-        if self.listener is None and not self.doubted:
-            self.answered_at = now  # Nobody has listened so far, so its silence starts here.
-        knock = Knock(self.address, self.port)
-        self.knocks[knock] = self.knocked_at = now
-        return knock
 
     def read_knocks(self, now: float) -> None:
         for knock, made_at in list(self.knocks.items()):
@@ -96,15 +67,22 @@ class Node:
 
 
 class Nodes:
+    """`holds_state` says that a node has the only copy of something, so that it must not be given back."""
+
     def __init__(
-        self, run_id: str, clock: Clock, on_heartbeat: Callable[[Node, Heartbeat], None], warn: Callable[..., None]
+        self,
+        cluster: Cluster,
+        clock: Clock,
+        on_heartbeat: Callable[[Node, Heartbeat], None],
+        holds_state: Callable[[str], bool],
+        warn: Callable[..., None],
     ) -> None:
-        context = ray.get_runtime_context()
-        self._arguments = (run_id, context.get_actor_id())
-        self._home = context.get_node_id()
-        self.clock, self._on_heartbeat, self._warn = clock, on_heartbeat, warn
+        self._cluster, self.clock, self._on_heartbeat, self._warn = cluster, clock, on_heartbeat, warn
+        self._holds_state = holds_state
         self._nodes: dict[str, Node] = {}
-        self._listed_at = self._drains_at = -1e9
+        self._listed_at = self._read_at = -_LIST_EVERY_S
+        self._reading: asyncio.Task | None = None
+        self._one_reader = asyncio.Lock()
         self.silence_s = SLOW_S
         self.stalled = False
         """Sentinels look more closely while this is set."""
@@ -113,48 +91,60 @@ class Nodes:
         return iter(list(self._nodes.values()))
 
     def get(self, node_id: str) -> Node | None:
-        if node_id not in self._nodes:
-            self._list()
         return self._nodes.get(node_id)
 
     def is_lost(self, node: Node) -> bool:
-        return is_lost(node.view(self.clock.now()), self.silence_s)
+        return node.gone is not None or (node.doubted and is_lost(node.view(self.clock.now()), self.silence_s))
 
     def is_quiet(self, node: Node) -> bool:
         return node.doubted and self.clock.now() - node.heard_at > QUIET_S
 
-    def refresh(self, needed: set[Node]) -> None:
-        """Keep a sentinel on each node that is `needed`, and knock on those that are quiet."""
+    def holds_state(self, node: Node) -> bool:
+        return not self.is_lost(node) and self._holds_state(node.id)
+
+    def refresh(self, seated: set[Node]) -> None:
+        """Keep a sentinel on each node that the run needs, and knock on those that are quiet."""
         now = self.clock.now()
-        if now - self._listed_at >= 2:
-            self._list()
-        if now - self._drains_at >= INTERVAL_S:
-            self._read_drains()
-        needed = needed | {node.cut_off_from for node in self if node.cut_off_from}
-        for node in self:
-            if node in needed or node.watched or node.id == self._home:
+        if now - self._read_at >= INTERVAL_S and (self._reading is None or self._reading.done()):
+            self._reading = spawn(self.read(with_list=now - self._listed_at >= _LIST_EVERY_S))
+        witnesses = {node.cut_off_from for node in self._nodes.values()}
+        for node in self._nodes.values():
+            if node in seated or node in witnesses or node.watched or node.runs_driver:
                 self.need(node)
-            elif node.listener and now - node.needed_at > (0 if node.leaves_at or node.retired else _UNNEEDED_S):
-                spawn(self._dismiss(node))
-            elif node.retired and node.listener is None and node.giving_back is None and node.autoscaled:
-                node.giving_back = spawn(self._give_back(node))
-            quiet = node.listener is not None and now - node.heard_at > QUIET_S
-            node.read_knocks(now)
+            elif node.sentinel and now - node.needed_at > (0 if node.leaves_at or node.retired else _UNNEEDED_S):  # noqa: SIM102
+                if not self.holds_state(node):  # An autoscaler leaves a node alone while it has a sentinel.
+                    self._dismiss(node)
+            if node.knocks:
+                node.read_knocks(now)
+            quiet = node.sentinel is not None and now - node.heard_at > QUIET_S
             if (quiet or node.doubted) and now - node.knocked_at >= (1 if self.is_lost(node) else _ANSWER_S):
-                node.knock(now)
+                self._knock(node)
+            if node.sentinel and now >= node.beat_due_at:
+                self._miss_beat(node)
 
     def need(self, node: Node) -> None:
         node.needed_at = self.clock.now()
-        if node.listener is None and not node.gone:
+        if node.sentinel is None and not node.gone:
             node.heard_at = node.answered_at = node.needed_at
             self._appoint(node)
-            node.listener = spawn(self._listen(node))
+
+    async def read(self, with_list: bool = True) -> None:
+        """Ask Ray's head which nodes drain, and which there are."""
+        async with self._one_reader:  # An older list must not come after a newer one.
+            self._read_at = self.clock.now()
+            if with_list:
+                self._listed_at = self._read_at
+                self._take_list(await self._cluster.nodes())
+            self._take_drains(await self._cluster.draining())
 
     async def knock_on_all(self) -> None:
         """Ray would place seats on a vanished node for a minute, and wait on it. So look first."""
-        self._list()
-        self._read_drains()
-        await await_answers([node.knock(self.clock.now()) for node in self if not node.doubted], 1.5 * _ANSWER_S)
+        await self.read()
+        knocks = [self._knock(node) for node in self if not node.doubted]
+        deadline, pause_s = self.clock.now() + 1.5 * _ANSWER_S, 0.001
+        while any(knock.answer() is None for knock in knocks) and self.clock.now() < deadline:
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, 0.05)
         for node in self:
             node.read_knocks(self.clock.now())
 
@@ -162,15 +152,19 @@ class Nodes:
         self.need(node)
         node.watched[watched.pid] = watched
         if node.sentinel:
-            node.sentinel.watch.remote(watched)
+            node.sentinel.watch(watched)
+
+    def retire(self, node: Node) -> None:
+        """It gets no new seat, and goes back to its autoscaler once it has none."""
+        if not node.retired:
+            node.retired = True
+            spawn(self._give_back(node))
 
     def shun_until_reachable(self, node: Node, peer: Node) -> None:
         async def await_mending() -> None:
             while not node.gone and not peer.gone and not peer.leaves_at:
                 await asyncio.sleep(2)
-                if peer.sentinel and await reply_within(
-                    peer.sentinel.reaches.remote([(node.address, node.port)]), 5
-                ) == [True]:
+                if peer.sentinel and await within(peer.sentinel.reaches([(node.address, node.info.port)]), 5) == [True]:
                     break
             node.cut_off_from = None
 
@@ -178,79 +172,99 @@ class Nodes:
         spawn(await_mending())
 
     async def close(self) -> None:
-        await asyncio.gather(*(self._dismiss(node) for node in self if node.listener))
+        if self._reading:
+            self._reading.cancel()
+        await asyncio.gather(*(self._dismiss(node) for node in self if node.sentinel))
+
+    def _knock(self, node: Node) -> Knock:
+        now = self.clock.now()
+        if node.sentinel is None and not node.doubted:
+            node.answered_at = now  # Nobody has listened so far, so its silence starts here.
+        knock = self._cluster.knock(node.info)
+        node.knocks[knock] = node.knocked_at = now
+        return knock
 
     async def _give_back(self, node: Node) -> None:
         """The autoscaler would keep it: it counts towards `min_workers`, and towards what the run has asked for."""
+        why = "raywatch retired it after a hardware fault"
         while not node.gone:
             try:
-                if await in_thread(_ray.end_node_if_idle, node.id, "raywatch retired it after a hardware fault"):
+                node.autoscaled = node.autoscaled or await self._cluster.is_autoscaled(node.id)
+                if not node.autoscaled:
+                    return
+                unused = node.sentinel is None and not self.holds_state(node)
+                if unused and await self._cluster.end_node_if_idle(node.id, why):
                     return
             except Exception as error:
-                self._warn("give back", f"{node.address} is retired, but could not be given back yet ({error})")
+                self._warn("give back", f"{node.address} is retired, but could not be given back yet ({error!r})")
             await asyncio.sleep(1)
 
-    def _list(self) -> None:
-        self._listed_at = now = self.clock.now()
-        alive = {info["NodeID"]: info for info in ray.nodes() if info["Alive"]}
-        for node_id in alive.keys() - self._nodes.keys():
-            self._nodes[node_id] = Node(alive[node_id], now, node_id == self._home)
-        for node_id in self._nodes.keys() - alive.keys():
-            node = self._nodes.pop(node_id)
+    def _take_list(self, infos: list[NodeInfo]) -> None:
+        alive = {info.id: info for info in infos}
+        for info in infos:
+            if info.id not in self._nodes:
+                self._nodes[info.id] = Node(info, self.clock.now(), info.id == self._cluster.home)
+        for node in [node for node in self if node.id not in alive]:
+            del self._nodes[node.id]
             while node.knocks:
                 node.knocks.popitem()[0].close()
             node.gone = node.gone or f"Ray has marked {node.address} as dead"
-            spawn(self._dismiss(node))
+            if node.sentinel:
+                self._dismiss(node)
 
-    def _read_drains(self) -> None:
-        self._drains_at = self.clock.now()
-        draining = _ray.draining_nodes()
-        for node in self:
+    def _take_drains(self, draining: dict[str, float | None]) -> None:
+        wall = self.clock.wall()
+        for node in self._nodes.values():
             if node.id in draining:
-                node.leaves_at = draining[node.id] or node.leaves_at or time.time() + _DEFAULT_NOTICE_S
+                node.leaves_at = draining[node.id] or node.leaves_at or wall + _DEFAULT_NOTICE_S
             elif node.drill_until:
-                node.leaves_at = node.drill_until if time.time() < node.drill_until else None
+                node.leaves_at = node.drill_until if wall < node.drill_until else None
                 node.drill_until = node.leaves_at or 0.0
 
     def _appoint(self, node: Node) -> None:
-        strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        node.sentinel = _SentinelActor.options(lifetime="detached", scheduling_strategy=strategy).remote(
-            *self._arguments
-        )
+        node.sentinel = self._cluster.start_sentinel(node.id)
         for watched in node.watched.values():
-            node.sentinel.watch.remote(watched)
+            node.sentinel.watch(watched)
+        self._listen(node, 0.0, _SENTINEL_STARTS_WITHIN_S)
 
-    async def _listen(self, node: Node) -> None:
-        wait_s = 0.0
-        while True:
-            asked_at = self.clock.now()
-            answer = start_task(reply(node.sentinel.beat.remote(self.stalled, wait_s)))
-            patience_s = _STUCK_SENTINEL_S if wait_s else _SENTINEL_STARTS_WITHIN_S
-            while not answer.done() and (node.doubted or self.clock.now() - asked_at < patience_s):
-                await asyncio.wait([answer], timeout=5)
-            if answer.done() and not answer.exception():
-                heartbeat = answer.result()
-                node.heard_at, node.doubted, wait_s = self.clock.now(), False, INTERVAL_S
-                node.clock_offsets_s.append(heartbeat.wall_clock_s - time.time())
-                try:
-                    self._on_heartbeat(node, heartbeat)
-                except Exception as error:
-                    self._warn("heartbeat", f"a heartbeat could not be read ({error!r}); training goes on")
-                continue
-            await asyncio.sleep(2)  # Time for the knocks to show whether the whole node has gone.
-            if not node.gone and not node.doubted and not node.leaves_at:
-                why = type(answer.exception()).__name__ if answer.done() else "it does not answer"
-                self._warn("sentinel", f"the sentinel on {node.address} failed ({why}) and is started again")
-                ray.kill(node.sentinel)
-                self._appoint(node)
-                wait_s = 0.0
+    def _listen(self, node: Node, wait_s: float = INTERVAL_S, patience_s: float = _STUCK_SENTINEL_S) -> None:
+        assert node.sentinel is not None
+        node.beat, node.beat_due_at = node.sentinel.beat(self.stalled, wait_s), self.clock.now() + patience_s
+        node.beat.add_done_callback(partial(self._hear, node))
 
-    async def _dismiss(self, node: Node) -> None:
-        listener, sentinel, node.listener, node.sentinel = node.listener, node.sentinel, None, None
-        if listener is None:
+    def _hear(self, node: Node, beat: "asyncio.Future[Heartbeat]") -> None:
+        if beat.cancelled() or beat is not node.beat:
             return
-        listener.cancel()
-        if not node.gone and not node.doubted:
-            await reply_within(sentinel.close.remote(), 6)
-        with contextlib.suppress(Exception):
-            ray.kill(sentinel)
+        if beat.exception():
+            node.beat_due_at = self.clock.now() + 2  # Time for the knocks to show whether the whole node has gone.
+            return
+        node.heard_at, node.doubted = self.clock.now(), False
+        node.clock_offsets_s.append(beat.result().wall_clock_s - self.clock.wall())
+        try:
+            self._on_heartbeat(node, beat.result())
+        except Exception as error:
+            self._warn("heartbeat", f"a heartbeat could not be read ({error!r}); training goes on")
+        self._listen(node)
+
+    def _miss_beat(self, node: Node) -> None:
+        assert node.sentinel is not None and node.beat is not None
+        failed = node.beat.done() and node.beat.exception()
+        if not failed and (node.doubted or node.beat.done()):
+            node.beat_due_at = self.clock.now() + _STUCK_SENTINEL_S
+        elif node.gone or node.doubted or node.leaves_at:
+            self._listen(node)
+        else:
+            why = type(failed).__name__ if failed else "it does not answer"
+            self._warn("sentinel", f"the sentinel on {node.address} failed ({why}) and is started again")
+            node.sentinel.kill()
+            self._appoint(node)
+
+    def _dismiss(self, node: Node) -> "asyncio.Task[None]":
+        async def end(sentinel: Sentinel) -> None:
+            if not node.gone and not node.doubted:
+                await within(sentinel.close(), 6)
+            sentinel.kill()
+
+        assert node.sentinel is not None
+        ending, node.sentinel, node.beat = spawn(end(node.sentinel)), None, None
+        return ending

@@ -2,16 +2,15 @@
 
 import asyncio
 import re
-import time
 
 from raywatch.diagnose.evidence import Output
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.stragglers import find_straggler
-from raywatch.journal.metrics import Metrics
 from raywatch.supervisor.announcer import Announcer
-from raywatch.supervisor.attempt import Attempt
+from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.cluster import Cluster
 from raywatch.supervisor.process import Process
-from raywatch.supervisor.timing import Clock, reply_within, spawn
+from raywatch.supervisor.timing import Clock, spawn, within
 
 _OBSERVE_EVERY_S, _METRICS_EVERY_S = 1.0, 3.0
 _FIRST_STRAGGLER_CHECK_S, _SECOND_LOOK_S, _STRAGGLER_CHECK_EVERY_S = 10.0, 5.0, 120.0
@@ -21,9 +20,8 @@ _NUMBERS = re.compile(r"\b(?:0x[0-9a-f]+|[0-9][0-9a-f.:]*)\b")
 
 
 class Overview:
-    def __init__(self, name: str, announcer: Announcer, clock: Clock) -> None:
-        self._announcer, self._clock = announcer, clock
-        self._metrics = Metrics(name)
+    def __init__(self, cluster: Cluster, announcer: Announcer, clock: Clock) -> None:
+        self._cluster, self._announcer, self._clock = cluster, announcer, clock
         self._observed_at = self._published_at = -_METRICS_EVERY_S
         self._paused: list[Process] = []
         self.step_s: float | None = None
@@ -60,13 +58,13 @@ class Overview:
             epoch = first.epoch if first.tracked else None
             self._announcer.journal.observe(attempt.step, epoch, self.step_s, ranks, spares_ready)
             self._check_gpus(attempt, now)
-            began = attempt.first_step_at
-            if began and len(ranks) > 1 and time.time() - began >= self._check_after_s and not attempt.verdict.done():
-                self._check_after_s = time.time() - began + _STRAGGLER_CHECK_EVERY_S
+            began = attempt.first_step_at if attempt.stage is Stage.TRAINING else None
+            if began and len(ranks) > 1 and self._clock.wall() - began >= self._check_after_s:
+                self._check_after_s = self._clock.wall() - began + _STRAGGLER_CHECK_EVERY_S
                 spawn(self._check_stragglers(attempt))
         if now_or_never or now - self._published_at >= _METRICS_EVERY_S:
             self._published_at = now
-            self._metrics.publish(self._announcer.journal.status())
+            self._cluster.publish(self._announcer.journal.status())
 
     def _time_steps(self, attempt: Attempt) -> None:
         worker = attempt.workers[0]
@@ -111,10 +109,10 @@ class Overview:
         workers = attempt.workers
         if any(worker.vitals.position.phase is Phase.DONE for worker in workers):
             return
-        entered = await asyncio.gather(*(reply_within(worker.actor.collectives.remote(), 5) for worker in workers))
+        entered = await asyncio.gather(*(within(worker.actor.collectives(), 5) for worker in workers))
         # A heartbeat's travel time only ever makes its node's clock seem behind.
         offsets = {rank: max(worker.node.clock_offsets_s, default=0.0) for rank, worker in enumerate(workers)}
-        since, self._looked_at = self._looked_at, time.time()
+        since, self._looked_at = self._looked_at, self._clock.wall()
         new = {
             rank: [entry for entry in entries or () if entry.created_s - offsets[rank] > since]
             for rank, entries in enumerate(entered)

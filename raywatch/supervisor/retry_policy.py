@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.retries import Allowance, Tally, decide_retry, non_finite_came_back
+from raywatch.diagnose.retries import MACHINE_CAUSES, Allowance, Tally, decide_retry, non_finite_came_back, stuck_advice
 from raywatch.diagnose.verdict import Remedy, Verdict
 from raywatch.supervisor.attempt import Attempt
+
+_LONGEST_PAUSE_S = 10.0
 
 
 class RetryPolicy:
@@ -20,16 +22,39 @@ class RetryPolicy:
         """Where a node was last retired for an error that may be the code's."""
         self._disagreed_at_step: int | None = None
         self.failed_starts = 0
+        """In a row, for which the network was blamed."""
+        self._unstarted = 0
+        self._losses_in_place = 0
+        """Machines lost in a row with nothing kept in between."""
+        self._last_loss = Cause.GROWTH, 0
+        """Its cause, and the run's size before it."""
         self.restart_s = 0.0
-        self.last_cause = Cause.UNKNOWN
+        self.stepped = False
 
     @property
     def restarted(self) -> bool:
         return self._tally != Tally()
 
-    def learn(self, attempt: Attempt, verdict: Verdict, safe_step: int, saves: int, step_s: float) -> str | None:
+    @property
+    def pause_s(self) -> float:
+        """The time between a start that failed and the next. The first retry is immediate."""
+        return min(0.25 * 2 ** min(self._unstarted - 2, 10), _LONGEST_PAUSE_S) if self._unstarted > 1 else 0.0
+
+    def shrunk_by(self, workers: int) -> Cause:
+        """The cause of a growth from this size: that of the loss which it makes up for, if there is one."""
+        cause, before = self._last_loss
+        return cause if workers < before else Cause.GROWTH
+
+    def redone_in_vain(self, attempt: Attempt) -> tuple[str, str] | None:
+        """A note and advice for a person, if machines keep going before the same work is done."""
+        evaluating = any(worker.vitals.position.left_loop for worker in attempt.workers)
+        return stuck_advice(self._losses_in_place, attempt.tracked, evaluating, attempt.step)
+
+    def learn(self, attempt: Attempt, verdict: Verdict, saves: int, step_s: float) -> str | None:
         """Take in an attempt that has ended. Returns the reason to give up, if there is one."""
         started, under_way = attempt.launched_at is not None, attempt.under_way_at is not None
+        self.stepped |= under_way
+        self._unstarted = 0 if started else self._unstarted + 1
         if verdict.guess:
             self.hung_at_step = attempt.step
         if verdict.unsure and verdict.remedy is Remedy.RETIRE:
@@ -39,12 +64,15 @@ class RetryPolicy:
         elif verdict.unsure:
             self._disagreed_at_step = attempt.step
         self.failed_starts = 0 if started else self.failed_starts + (verdict.cause is Cause.NETWORK)
-        if verdict.ranks:
-            self.last_cause = verdict.cause
+        if verdict.ranks and len(attempt.seats) >= self._last_loss[1]:
+            self._last_loss = verdict.cause, len(attempt.seats)
 
         # Progress is a later step than any before, or later state to resume from.
-        before, self._best = self._best, list(map(max, self._best, (attempt.step, safe_step, saves)))
+        before, self._best = self._best, list(map(max, self._best, (attempt.step, attempt.safe_step, saves)))
         progressed = under_way and self._best != before
+        if self._best[1:] != before[1:]:
+            self._losses_in_place = 0
+        self._losses_in_place += started and verdict.cause in MACHINE_CAUSES and bool(verdict.ranks)
         self._tally, reason = decide_retry(verdict, started, progressed, self._tally, self._allowance)
         if verdict.cause is Cause.NON_FINITE:
             reason = non_finite_came_back(self._non_finite_at, attempt.step, step_s) or reason

@@ -1,9 +1,8 @@
 """What an untracked function has saved through `ray.train.report`, and whether it resumes."""
 
-import time
-
 from raywatch.supervisor.announcer import Announcer
 from raywatch.supervisor.attempt import Attempt
+from raywatch.supervisor.timing import Clock
 
 _JUST_NOW_S = 1.5
 _TRACK = """\
@@ -17,22 +16,27 @@ _RESUME = """\
 
 
 class Saves:
-    def __init__(self, announcer: Announcer, expected_every_s: float) -> None:
-        self._announcer, self._expected_every_s = announcer, expected_every_s
+    def __init__(self, announcer: Announcer, clock: Clock, expected_every_s: float) -> None:
+        self._announcer, self._clock, self._expected_every_s = announcer, clock, expected_every_s
         self.count = 0
         self.last_at: float | None = None
         self.available = False
         """`get_checkpoint` has something to return in this attempt."""
+        self.under_notice = False
+        """The function knew of a preemption notice when it saved last."""
 
-    def note_checkpoint(self) -> None:
-        self.count, self.last_at = self.count + 1, time.time()
+    def begin_attempt(self, available: bool) -> None:
+        self.available, self.under_notice = available, False
+
+    def note_checkpoint(self, under_notice: bool) -> None:
+        self.count, self.last_at, self.under_notice = self.count + 1, self._clock.wall(), under_notice
 
     @property
     def just_now(self) -> bool:
-        return self.last_at is not None and time.time() - self.last_at < _JUST_NOW_S
+        return self.last_at is not None and self._clock.wall() - self.last_at < _JUST_NOW_S
 
     def unsaved_s(self, attempt: Attempt) -> float:
-        return time.time() - max(self.last_at or 0.0, attempt.under_way_at or time.time())
+        return self._clock.wall() - max(self.last_at or 0.0, attempt.under_way_at or self._clock.wall())
 
     def advise(self, attempt: Attempt, restarted: bool) -> None:
         if not attempt.settled:

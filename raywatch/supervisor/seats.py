@@ -1,86 +1,50 @@
-"""Seats: placement-group bundles that outlive restarts.
+"""Seats: which of the run's placement-group bundles it can use, and which it asks for or gives back.
 
-The seats that a run cannot start without are one group, so that gang scheduling and the placement strategy stay
-Ray's. Each further seat is a group of its own.
+The seats that a run cannot start without are asked for as one gang, so that gang scheduling and the placement strategy
+stay Ray's. Each further seat is a group of its own, and so is each that replaces a lost one.
 """
 
 import asyncio
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 
-import ray
-from ray.util.placement_group import PlacementGroup
-
-from raywatch import _ray
-from raywatch.sentinel.sentinel import group_prefix
+from raywatch.supervisor.cluster import Cluster
+from raywatch.supervisor.groups import Group, Groups, Kind, Seat
 from raywatch.supervisor.nodes import Node, Nodes
-from raywatch.supervisor.process import Process
+from raywatch.supervisor.plan import Demand
 from raywatch.supervisor.selectors import Selector, matches, narrow
-from raywatch.supervisor.timing import Clock, Wakeup, spawn
+from raywatch.supervisor.timing import Wakeup, spawn
 
-_PLACED_WITHIN_S = 0.5
-"""Ray places a group in milliseconds if it can. One that takes longer waits for machines."""
-
-
-@dataclass(frozen=True)
-class Demand:
-    resources: dict[str, float]
-    strategy: str
-    least: int
-    selectors: tuple[Selector, ...]
-    """One for each worker of the run at its largest."""
-    spares: int
-
-
-@dataclass(eq=False)
-class Seat:
-    group: PlacementGroup
-    index: int
-    selector: Selector
-    node: Node
-    understudy: Process | None = None
-    worker: Process | None = None
-    """It stays set until the process is known to be gone."""
-    rank: int | None = None
-    retired: bool = False
-
-    @property
-    def warm(self) -> bool:
-        return self.understudy is not None and self.understudy.warm
-
-    def retire(self) -> None:
-        """Its node gets no new seat either, since that could be the same GPU."""
-        self.retired = self.node.retired = True
-
-
-@dataclass(eq=False)
-class _Group:
-    handle: PlacementGroup
-    selectors: tuple[Selector, ...]
-    asked_with: list[dict[str, str]]
-    asked_at: float
-    gang: bool
-    seats: dict[int, Seat] = field(default_factory=dict)
-    placed: bool = False
+GIVE_WAY_AFTER_S = 30.0
+"""How long a run with too few seats keeps them while another waits too."""
+_LOOK_AROUND_EVERY_S = 1.0
 
 
 class Seats:
+    """`secure` returns when the run's state no longer depends on its nodes."""
+
     def __init__(
-        self, run_id: str, demand: Demand, nodes: Nodes, clock: Clock, dismiss: Callable[[Seat], Awaitable[None]]
+        self,
+        demand: Demand,
+        cluster: Cluster,
+        nodes: Nodes,
+        dismiss: Callable[[Seat], Awaitable[None]],
+        secure: Callable[[], Awaitable[None]],
     ) -> None:
-        self.demand = demand
+        self.demand, self._cluster, self._nodes, self._clock, self._secure = demand, cluster, nodes, nodes.clock, secure
         self.wakeup = Wakeup()
-        self._names = (f"{group_prefix(run_id)}{number}" for number in itertools.count())
-        self._nodes, self._clock, self._dismiss = nodes, clock, dismiss
-        self._groups: list[_Group] = []
-        self._wanted: asyncio.Future[None] | None = None
-        self._removals: set[asyncio.Task] = set()
-        self._knocked_at = 0.0
+        self._groups = Groups(cluster, nodes, demand.resources, dismiss)
+        self._wanted_at: float | None = None
+        self._tended = False
+        """All that the run could use has been asked for."""
+        self._securing: asyncio.Task | None = None
+        self._knocked_at = self._looked_at = 0.0
+        self.room: int | None = None
+        """How many more seats the nodes at hand could take. Known only while the run has too few."""
 
     def all(self) -> list[Seat]:
-        return [seat for group in self._groups for seat in group.seats.values()]
+        return self._groups.seats()
 
     def staying(self) -> list[Seat]:
         """The seats that a next attempt could use, the best first."""
@@ -110,113 +74,112 @@ class Seats:
             by_node[seat.node].append(seat)
         return [seat for seats in by_node.values() for seat in seats]
 
-    def when_enough(self) -> "asyncio.Future[None]":
-        """Done once `choose` gives enough seats to start, all of them empty."""
-        self._wanted = asyncio.get_running_loop().create_future()
+    def want(self, wanted: bool) -> None:
+        """Says whether the run waits for seats to start in."""
+        self._wanted_at, self._tended, self.room = self._clock.now() if wanted else None, False, None
         self.wakeup.set()
-        return self._wanted
+
+    def for_start(self) -> list[Seat] | None:
+        """Enough empty seats, unless more are about to be placed."""
+        chosen = self.choose()
+        if len(chosen) < self.demand.least or any(seat.worker for seat in chosen):
+            return None
+        more_soon = len(chosen) < len(self.demand.selectors) and (not self._tended or self._groups.landing())
+        return None if more_soon or any(map(self._holds_retired_node, self._groups)) else chosen
 
     def shortage(self) -> str:
         """Such as "6 of 8 GPUs"."""
-        room, gpus = min(self._room(), self.demand.least), self.demand.resources.get("GPU")
+        room, gpus = min(len(self.staying()) + (self.room or 0), self.demand.least), self.demand.resources.get("GPU")
         if gpus:
             return f"{room * gpus:g} of {self.demand.least * gpus:g} GPUs"
         return f"room for {room} of {self.demand.least} workers"
 
-    def _room(self) -> int:
-        """How many more seats the nodes at hand could take."""
-        resources, free = self.demand.resources, _ray.free_resources()
-        room = 0
-        for node in self._nodes:
-            if not node.shunned and any(matches(selector, node.labels) for selector in set(self.demand.selectors)):
-                has = free.get(node.id, {})
-                fits = min((int(has.get(name, 0) / need + 1e-6) for name, need in resources.items()), default=1)
-                room += min(fits, 1) if self.demand.strategy == "STRICT_SPREAD" else fits
-        return room
-
     async def tend(self) -> float:
         """Bring the groups in line with what the run needs. Returns the time until it should be called again."""
-        for group in list(self._groups):
-            self._read_placement(group)
-            of_use = any(map(self._is_of_use, group.seats.values()))
-            if group.placed and (not of_use or self._holds_retired_node(group)):
-                self._release(group)
-        wanted = self._wanted is not None and not self._wanted.done()
-        if wanted and len(self.choose()) < self.demand.least:
-            await self._ask_anew()
-        elif any(group.placed for group in self._groups):
-            await self._top_up()
-
-        if self._wanted and not self._wanted.done() and self._can_start():
-            self._wanted.set_result(None)
-        return 0.02 if self._landing() else 0.25 if wanted else 0.5
+        self._tended = False
+        await self._groups.read()
+        for group in self._groups:
+            if group.placed and (
+                not any(map(self._is_of_use, group.seats.values())) or self._holds_retired_node(group)
+            ):
+                self._release_if_safe(group)
+        if not any(group.kind is Kind.SHARE and not group.placed for group in self._groups):
+            if self._is_short():
+                await self._make_up_shortage()
+            elif any(group.placed for group in self._groups):
+                await self._top_up()
+        self._tended = True
+        return 0.02 if self._groups.landing() else 0.5 if self._wanted_at is None else 0.25
 
     async def release_all(self) -> None:
-        for group in list(self._groups):
-            self._release(group)
-        if self._removals:
-            await asyncio.wait(self._removals)
+        await self._groups.release_all()
 
-    def _can_start(self) -> bool:
-        chosen = self.choose()
-        landing = len(chosen) < len(self.demand.selectors) and self._landing()
-        return len(chosen) >= self.demand.least and not landing and not any(seat.worker for seat in chosen)
+    def _is_short(self) -> bool:
+        return self._wanted_at is not None and len(self.choose()) < self.demand.least
 
     def _stays(self, node: Node) -> bool:
         return not (node.leaves_at or node.cut_off_from or self._nodes.is_lost(node))
 
     def _is_of_use(self, seat: Seat) -> bool:
-        return self._in_use(seat) or (not seat.retired and self._stays(seat.node))
+        return seat.in_use or (not seat.retired and self._stays(seat.node))
 
-    def _holds_retired_node(self, group: _Group) -> bool:
-        """Ray frees no single bundle, so between two attempts the whole group goes, or that node would stay billed."""
+    def _holds_state(self, group: Group) -> bool:
+        return any(self._nodes.holds_state(node) for node in dict.fromkeys(seat.node for seat in group.seats.values()))
+
+    def _holds_retired_node(self, group: Group) -> bool:
+        """Ray frees no single bundle, so between two attempts a whole gang goes, or that node would stay billed."""
         retired = {seat.node for seat in group.seats.values() if seat.node.retired and seat.node.autoscaled}
-        if not retired or any(map(self._in_use, self.all())):
+        if (
+            not retired
+            or self._wanted_at is None
+            or any(seat.in_use for seat in self.all())
+            or self._holds_state(group)
+        ):
             return False
         return bool(retired - {seat.node for seat in self.all() if self._is_of_use(seat)})
 
-    def _in_use(self, seat: Seat) -> bool:
-        return seat.worker is not None and seat.rank is not None
+    def _release_if_safe(self, group: Group) -> None:
+        if not self._holds_state(group):
+            self._groups.release(group)
+        elif self._wanted_at is not None and (self._securing is None or self._securing.done()):
+            self._securing = spawn(self._secure_state())
 
-    def _landing(self) -> bool:
-        now = self._clock.now()
-        return any(not group.placed and now - group.asked_at < _PLACED_WITHIN_S for group in self._groups)
+    async def _secure_state(self) -> None:
+        await self._secure()
+        await asyncio.sleep(5)  # If storage has refused, it is not asked again at once.
 
-    def _read_placement(self, group: _Group) -> None:
-        # Once Ray knows a node to be dead, it places that node's bundles again.
-        if group.placed and not any(seat.node.gone for seat in group.seats.values()):
-            return
-        table = ray.util.placement_group_table(group.handle)
-        if table.get("state") == "REMOVED":
-            self._release(group)
-        if table.get("state") != "CREATED":
-            return
-        nodes = {index: self._nodes.get(node_id) for index, node_id in table["bundles_to_node_id"].items()}
-        for index, node in nodes.items():
-            old = group.seats.get(index)
-            if node is not None and (old is None or (old.node is not node and not self._in_use(old))):
-                if old:
-                    self._dismiss(old)
-                group.seats[index] = Seat(group.handle, index, group.selectors[index], node, retired=node.retired)
-                self._nodes.need(node)
-        group.placed = len(group.seats) == len(nodes)
+    async def _make_up_shortage(self) -> None:
+        """The healthy seats stay, with their understudies, and the missing ones are asked for one by one."""
+        now, gives_way = self._clock.now(), False
+        waited_s = now - (self._wanted_at or 0.0)
+        if waited_s >= 0.2 and now - self._looked_at >= _LOOK_AROUND_EVERY_S:
+            self._looked_at, self.room = now, await self._read_room()
+            # Two runs that each hold some of what the other needs would wait for ever.
+            gives_way = waited_s >= GIVE_WAY_AFTER_S and bool(self.staying()) and await self._cluster.others_wait()
+        if self.staying() and (gives_way or self.demand.strategy == "STRICT_PACK") and not self._groups.landing():
+            await self._secure()
+            if self._is_short():
+                await self.release_all()
+        if self._is_short():
+            await (self._top_up() if self.staying() else self._ask_for_gang())
 
-    async def _ask_anew(self) -> None:
-        """Too few seats are left. Holding on to them could deadlock with another run that does the same."""
-        gang = next((group for group in self._groups if group.gang and not group.placed), None)
-        if gang is None and self._landing():
+    async def _ask_for_gang(self) -> None:
+        gang = next((group for group in self._groups if group.kind is Kind.GANG and not group.placed), None)
+        if gang is None and self._groups.landing():
             return
-        if gang is None:
-            await self.release_all()
         if gang is None or self._clock.now() - self._knocked_at > 1:
             await self._knock()
+            await self._groups.read()
         selectors, shunned = self.demand.selectors[: self.demand.least], self._shunned()
         narrowed = [narrow(selector, shunned) for selector in selectors]
-        if gang is not None:
-            self._read_placement(gang)
-        if gang is None or (not gang.placed and gang.asked_with != narrowed):
-            await self.release_all()
-            self._ask(selectors, narrowed, gang=True)
+        if self.staying() or (gang and gang in self._groups and gang.asked_with == narrowed):
+            return
+        if self._groups.landing(Kind.SHARE):
+            return
+        for group in self._groups:
+            self._release_if_safe(group)
+        await self._groups.await_removals()
+        self._groups.ask(Kind.GANG, selectors, narrowed, self.demand.strategy)
 
     async def _top_up(self) -> None:
         kinds = itertools.cycle(dict.fromkeys(self.demand.selectors))
@@ -225,22 +188,27 @@ class Seats:
         quiet = {node for node in {seat.node for seat in staying} if self._nodes.is_quiet(node)}
         missing.subtract(seat.selector for seat in staying if seat.node not in quiet)
         # The newest first, since an older spare is the more likely to be warm.
-        for group in [group for group in reversed(self._groups) if not group.gang]:
+        for group in reversed(list(self._groups)):
             selector = group.selectors[0]
-            if group.placed:
+            if group.kind is Kind.GANG and not group.placed:  # A lost node has come back with its seats.
+                self._groups.release(group)
+            elif group.kind is not Kind.SINGLE:
+                continue
+            elif group.placed:
                 seat = group.seats[0]
-                if missing[selector] < 0 and seat.worker is None and seat not in self.choose():
-                    missing[selector] += 1
-                    self._release(group)
+                surplus = missing[selector] < 0 and seat.worker is None and seat in staying
+                if surplus and seat not in self.choose() and not self._holds_state(group):
+                    missing[selector] += seat.node not in quiet
+                    self._groups.release(group)
             elif missing[selector] <= 0 or group.asked_with != [self._narrow_single(selector)]:
-                self._release(group)
+                self._groups.release(group)
             else:
                 missing[selector] -= 1
         # Under a strict strategy, each seat's place depends on those before it.
         strict = self.demand.strategy.startswith("STRICT")
         # A spare that is about to be used up is replaced ahead of the verdict, for a second loss. But only on a
         # node at hand: a moment's silence must not make the autoscaler start a machine.
-        if quiet and (strict or not self.demand.spares or self._room() < (+missing).total()):
+        if quiet and (strict or not self.demand.spares or await self._read_room() < (+missing).total()):
             missing.subtract(seat.selector for seat in staying if seat.node in quiet)
         pending = any(not group.placed for group in self._groups)
         if pending and self._clock.now() - self._knocked_at > 2:
@@ -249,7 +217,7 @@ class Seats:
             return
         await self._knock()
         for selector in list(missing.elements())[: 1 if strict else None]:
-            self._ask((selector,), [self._narrow_single(selector)], gang=False)
+            self._groups.ask(Kind.SINGLE, (selector,), [self._narrow_single(selector)])
 
     def _narrow_single(self, selector: Selector) -> dict[str, str]:
         if not self.demand.strategy.startswith("STRICT"):
@@ -257,7 +225,18 @@ class Seats:
         taken = {seat.node.id for seat in self.staying()}
         if self.demand.strategy == "STRICT_SPREAD":
             return narrow(selector, self._shunned() | taken)
-        return narrow(selector, self._shunned(), only=next(iter(taken), None))
+        return narrow(selector, self._shunned(), only=min(taken, default=None))
+
+    async def _read_room(self) -> int:
+        demand, free, room = self.demand, await self._cluster.free_resources(), 0
+        taken = {seat.node for seat in self.staying()} if demand.strategy == "STRICT_SPREAD" else set()
+        for node in self._nodes:
+            wanted = any(matches(selector, node.info.labels) for selector in set(demand.selectors))
+            if wanted and not node.shunned and node not in taken:
+                has = free.get(node.id, {})
+                fits = min((int(has.get(name, 0) / need + 1e-6) for name, need in demand.resources.items()), default=1)
+                room += min(fits, 1) if demand.strategy == "STRICT_SPREAD" else fits
+        return room
 
     async def _knock(self) -> None:
         await self._nodes.knock_on_all()
@@ -265,24 +244,3 @@ class Seats:
 
     def _shunned(self) -> set[str]:
         return {node.id for node in self._nodes if node.shunned}
-
-    def _ask(self, selectors: tuple[Selector, ...], narrowed: list[dict[str, str]], gang: bool) -> None:
-        handle = ray.util.placement_group(
-            [self.demand.resources] * len(selectors),
-            strategy=self.demand.strategy if gang else "PACK",
-            name=next(self._names),
-            bundle_label_selector=narrowed if any(narrowed) else None,
-        )
-        self._groups.append(_Group(handle, selectors, narrowed, self._clock.now(), gang))
-
-    def _release(self, group: _Group) -> None:
-        self._groups.remove(group)
-        dismissals = [self._dismiss(seat) for seat in group.seats.values()]
-
-        async def remove() -> None:
-            await asyncio.gather(*dismissals)
-            ray.util.remove_placement_group(group.handle)
-
-        removal = spawn(remove())
-        self._removals.add(removal)
-        removal.add_done_callback(self._removals.discard)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from raywatch._ray import NODE_ID_LABEL
+from raywatch.supervisor.cluster import NODE_ID_LABEL
 
 Selector = tuple[tuple[str, str], ...]
 """A label selector's items, in a form that can be a key."""

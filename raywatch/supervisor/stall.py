@@ -2,19 +2,18 @@
 
 import asyncio
 from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-import ray
-
-from raywatch import _ray
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.hangs import gpu_rests, gpu_works, waits_for_data
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.snapshot import RankView, Snapshot, Work
 from raywatch.diagnose.stacks import may_wait_for_cuda
+from raywatch.messages.heartbeat import Inside
 from raywatch.supervisor.attempt import Attempt, Stage
-from raywatch.supervisor.inspection import Inside, find_cuts, look_inside
-from raywatch.supervisor.timing import spawn
+from raywatch.supervisor.inspection import find_cuts, look_inside
+from raywatch.supervisor.timing import spawn, within
 
 _NOTICED_S = 0.8
 _SETTLED_S = 1.5
@@ -33,8 +32,10 @@ class _Sample(NamedTuple):
 class Stall:
     """Nothing in it outlives its attempt, except what it adds to `longest_waits_s`."""
 
-    def __init__(self, attempt: Attempt, longest_waits_s: dict[Phase, float]) -> None:
-        self._attempt, self._longest_waits_s = attempt, longest_waits_s
+    def __init__(
+        self, attempt: Attempt, longest_waits_s: dict[Phase, float], lacks_cpu: Callable[[], Awaitable[bool]]
+    ) -> None:
+        self._attempt, self._longest_waits_s, self._lacks_cpu = attempt, longest_waits_s, lacks_cpu
         self.moves = 0
         self._typical = False
         """Should the stall end by itself, it tells how long such waits can be."""
@@ -141,13 +142,14 @@ class Stall:
             for view, inside in zip(views, insides, strict=False)
         )
         cuts = await find_cuts(list(dict.fromkeys(worker.node for worker in workers))) if all(waiting) else ()
+        starved = any(waits_for_data(inside.stacks) for inside in insides) and await within(self._lacks_cpu(), 5)
         if since != self._since:
             return
         if any(_passed(self._insides.get(rank), inside) for rank, inside in enumerate(insides)):
             self._reset(self._attempt.clock.now())
             return
         self._insides_before, self._insides, self._cuts = self._insides, dict(enumerate(insides)), cuts
-        self._no_free_cpu = any(waits_for_data(inside.stacks) for inside in insides) and _no_free_cpu()
+        self._no_free_cpu = bool(starved)
         self._inspections, self._inspected_s = self._inspections + 1, self.seconds
 
 
@@ -155,12 +157,3 @@ def _passed(before: Inside | None, after: Inside) -> bool:
     """A collective has finished in between, which is progress even where no step is taken."""
     finished = [max((c.created_s for c in i.collectives if c.finished), default=0) for i in (before or after, after)]
     return bool(before and before.collectives) and finished[1] > finished[0]
-
-
-def _no_free_cpu() -> bool:
-    """Only CPUs that placement groups reserve count as taken: those of running tasks will come back."""
-    if not _ray.cpu_is_awaited_in_vain():
-        return False
-    groups = (group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED")
-    reserved = sum(bundle.get("CPU", 0) for group in groups for bundle in group["bundles"].values())
-    return ray.cluster_resources().get("CPU", 0) - reserved < 1

@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import threading
-import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -13,13 +10,13 @@ TICK_S = 0.25
 
 
 class Clock:
-    """Stands still while the controller does, so that its own stall is never blamed on a node.
+    """`now` stands still while the controller does, so that its own stall is never blamed on a node.
 
-    It must be read at least once a tick.
+    It must be read at least once a tick. `wall` is the Unix time.
     """
 
-    def __init__(self, source: Callable[[], float] = time.monotonic) -> None:
-        self._source = source
+    def __init__(self, source: Callable[[], float], wall: Callable[[], float]) -> None:
+        self._source, self.wall = source, wall
         self._read_at = source()
         self._now = 0.0
 
@@ -77,31 +74,9 @@ def _report(task: asyncio.Future) -> None:
         task.get_loop().call_exception_handler({"message": "A background task failed", "exception": error})
 
 
-async def reply(reference: Any) -> Any:
-    """The result of a Ray call. Cancelling the wait leaves the call alone."""
-    future = asyncio.wrap_future(reference.future())
-    future.add_done_callback(_collect)
-    await asyncio.wait([future])  # In Python 3.14, `shield` reports an error that comes after the cancellation.
-    return future.result()
-
-
-async def reply_within(reference: Any, timeout_s: float) -> Any:
-    """The result of a Ray call, or None if it failed or is late."""
+async def within(answer: Awaitable[T], timeout_s: float) -> T | None:
+    """The answer, or None if it failed or is late."""
     with contextlib.suppress(Exception):
-        return await asyncio.wait_for(reply(reference), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            return await answer
     return None
-
-
-async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns uses up no pool."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=f"raywatch-{getattr(function, '__name__', 'call')}", daemon=True).start()
-    return await asyncio.wrap_future(future)

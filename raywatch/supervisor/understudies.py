@@ -2,50 +2,41 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Protocol
 
 from raywatch.diagnose.evidence import Output
+from raywatch.supervisor.cluster import Cluster
+from raywatch.supervisor.groups import Seat
 from raywatch.supervisor.nodes import Node, Nodes
 from raywatch.supervisor.process import Process
-from raywatch.supervisor.seats import Seat
-from raywatch.supervisor.timing import Clock, spawn
+from raywatch.supervisor.timing import spawn
 
 _RETRY_AFTER_S = 10.0
 _WAVE_S = 3.0
 """The longest that one wave of understudies holds up the next."""
 
 
-class Launcher(Protocol):
-    shares_seat: bool
-    """A worker and an understudy fit in one seat."""
-
-    def launch(self, seat: Seat) -> tuple[Any, Any, Any]:
-        """Start a process. Returns its actor, and references to its creation and to its `Hello`."""
-
-
 class Understudies:
-    def __init__(
-        self, launcher: Launcher, nodes: Nodes, clock: Clock, on_output: Callable[[Process, Output], None]
-    ) -> None:
-        self._launcher, self._nodes, self._clock, self._on_output = launcher, nodes, clock, on_output
-        self._by_node: dict[Node, set[Process]] = {}
+    def __init__(self, cluster: Cluster, nodes: Nodes, on_output: Callable[[Process, Output], None]) -> None:
+        self._cluster, self._nodes, self._clock, self._on_output = cluster, nodes, nodes.clock, on_output
+        self._by_node: dict[Node, list[Process]] = {}
         self._failed_at = -_RETRY_AFTER_S
         self._wave_at = -_WAVE_S
 
-    def on(self, node: Node) -> set[Process]:
-        return self._by_node.get(node, set())
+    def on(self, node: Node) -> list[Process]:
+        return self._by_node.get(node, [])
 
     def refill(self, seats: list[Seat], gently: bool) -> None:
         """Give each seat an understudy. `gently` is for a run that trains, and must not be slowed."""
         empty = []
         for seat in seats:
             if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.ailing_gpus):
-                seat.retire()
+                seat.retired = True
+                self._nodes.retire(seat.node)
             if seat.understudy is not None and seat.understudy.broken:
                 if seat.understudy.hello is None:
                     self._failed_at = self._clock.now()
                 self.dismiss(seat)
-            if seat.understudy is None and (seat.worker is None or self._launcher.shares_seat):
+            if seat.understudy is None and (seat.worker is None or self._cluster.shares_seat):
                 empty.append(seat)
         if not empty or self._clock.now() - self._failed_at < _RETRY_AFTER_S:
             return
@@ -55,7 +46,7 @@ class Understudies:
     def _next_wave(self, empty: list[Seat], seats: list[Seat]) -> list[Seat]:
         """Until Ray has created a process, it outranks the workers on the CPU. So half of the seats go first."""
         now = self._clock.now()
-        creating = any(seat.understudy and not seat.understudy.creating.done() for seat in seats)
+        creating = any(seat.understudy and not seat.understudy.actor.started.done() for seat in seats)
         if creating and now - self._wave_at < _WAVE_S:
             return []
         self._wave_at, half = now, max(1, len(seats) // 2)
@@ -64,7 +55,7 @@ class Understudies:
 
     def is_ready(self, seat: Seat) -> bool:
         """The seat could start a worker as quickly as it ever can."""
-        return seat.warm or (seat.worker is not None and not self._launcher.shares_seat)
+        return seat.warm or (seat.worker is not None and not self._cluster.shares_seat)
 
     def promote(self, seat: Seat) -> Process:
         if seat.understudy is not None and seat.understudy.broken:
@@ -78,7 +69,7 @@ class Understudies:
 
         async def end() -> None:
             if understudy is not None:
-                await understudy.await_creation()
+                await understudy.await_start()
                 spawn(self._stop(understudy))
                 await asyncio.sleep(0)
 
@@ -99,15 +90,15 @@ class Understudies:
         seat.worker = None
 
     def _start(self, seat: Seat) -> Process:
-        process = Process(*self._launcher.launch(seat), seat.node, self._nodes)
-        self._by_node.setdefault(seat.node, set()).add(process)
+        process = Process(self._cluster.start_worker(seat.group, seat.index), seat.node, self._nodes)
+        self._by_node.setdefault(seat.node, []).append(process)
         return process
 
     async def _stop(self, process: Process) -> bool:
         gone, output = await process.stop()
         self._on_output(process, output)
         # Only now, since a heartbeat that was already on its way may hold some of its last lines.
-        self.on(process.node).discard(process)
+        self.on(process.node).remove(process)
         if not self.on(process.node):
             self._by_node.pop(process.node, None)
         return gone

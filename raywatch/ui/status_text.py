@@ -11,6 +11,7 @@ from rich.text import Text
 
 from raywatch.diagnose.words import counted, duration, format_ranks
 from raywatch.journal.events import ENDED
+from raywatch.journal.incident import describe_split
 from raywatch.ui.printable import printable
 
 MOST_RANKS = 16
@@ -146,7 +147,8 @@ def _incidents(incidents: list[dict[str, Any]]) -> Table:
         if incident["steps_redone"] is not None:
             outcome.append(f"{counted(incident['steps_redone'], 'step')} redone")
         lines = [Text.assemble(_text(incident["cause"], "bold"), f" ({', '.join(outcome)})")]
-        lines += [_text(line) for line in (incident["summary"], incident["note"]) if line]
+        split = describe_split(incident.get("downtime_split"))
+        lines += [_text(line) for line in (incident["summary"], split, incident["note"]) if line]
         if incident is incidents[-1]:
             lines += [_text(line, "dim") for line in incident["evidence"][:6]]
         if incident["needs_person"] and incident["advice"]:

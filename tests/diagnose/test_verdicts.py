@@ -202,8 +202,29 @@ def test_work_and_declared_phases_have_deadlines_too():
 )
 def test_when_a_notice_moves_a_run(tracked, warm_seats, just_saved, left_s, moves):
     snapshot = Snapshot((rank(0), rank(1, draining=True)))
-    verdict = judge_notice(snapshot, Prospects(tracked, warm_seats, just_saved, False), left_s, grace_s=0)
-    assert (verdict is not None) is moves
+    prospects = Prospects(tracked, warm_seats, just_saved, False, saved_under_notice=just_saved)
+    assert (judge_notice(snapshot, prospects, left_s, grace_s=0) is not None) is moves
+
+
+def test_a_checkpoint_from_before_the_function_knew_of_a_notice_moves_nothing():
+    assert not judge_notice(Snapshot((rank(0), rank(1, draining=True))), Prospects(False, 2, True, False), 100, 0)
+
+
+@pytest.mark.parametrize(("step_s", "leave_s", "left_s"), [(0.1, 0, 3.2), (0.1, 40, 63.2), (20, 2, 46)])
+def test_the_last_call_leaves_time_for_two_steps_and_the_state(step_s, leave_s, left_s):
+    snapshot = Snapshot((rank(0), rank(1, draining=True)))
+    prospects = Prospects(True, 1, False, False, step_s, leave_s=leave_s)
+    assert judge_notice(snapshot, prospects, left_s - 0.1, 0) and not judge_notice(snapshot, prospects, left_s + 0.1, 0)
+
+
+@pytest.mark.parametrize(
+    ("seats", "restart_s", "room_s", "grows"),
+    [(17, 5, 0, True), (17, 60, 0, False), (18, 60, 0, True), (17, 60, 900, False), (17, 60, 1000, True)],
+)
+def test_a_run_grows_when_that_gains_more_steps_than_the_restart_costs(seats, restart_s, room_s, grows):
+    snapshot = Snapshot(tuple(map(rank, range(16))))
+    prospects = Prospects(True, seats, False, False, restart_s=restart_s)
+    assert bool(judge_growth(snapshot, prospects, 5, 2, Cause.GROWTH, room_s)) is grows
 
 
 def test_an_untracked_run_grows_only_after_rays_interval_and_a_checkpoint():

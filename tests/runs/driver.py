@@ -44,7 +44,7 @@ class BrokenTask(ray.train.UserCallback):
             raise KeyError("a bug of raywatch's own")
 
         run = ray._private.worker.global_worker.actors[ray.get_runtime_context().actor_id]._run
-        run.post(lambda: spawn(fail()))
+        run._loop.call_soon_threadsafe(spawn, fail())
 
 
 class RendezvousPoint(WorkerCallback):

@@ -114,7 +114,7 @@ def untracked(config):
         with tempfile.TemporaryDirectory() as folder:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
             torch.save(state, Path(folder, "state.pt"))
-            save = fault.rank == 0 and config.get("save", True) and bool(metrics.get("preempted", True))
+            save = fault.rank == 0 and config.get("save", True)
             checkpoint = ray.train.Checkpoint.from_directory(folder) if save else None
             validation = save and config.get("validate", False)
             ray.train.report(

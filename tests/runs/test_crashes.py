@@ -50,8 +50,7 @@ def test_the_wait_for_machines_can_be_limited(local_ray):
     run = Run(local_ray, workers=3, scaling={"use_gpu": True}, watch={"capacity_timeout_s": 4, "alert_after_s": 3})
     assert "2 of 3 GPUs" in run.finish()["message"]
     alert, end = run.lines("incidents")
-    # On a slow machine, the run is still starting when the alert is due.
-    assert alert["action"] == ("wait" if "the run is waiting" in alert["summary"] else "warn")
+    assert alert["action"] == "wait" and "the run is waiting (2 of 3 GPUs)" in alert["summary"]
     assert (alert["needs_person"], end["action"], end["needs_person"]) == (True, "gave_up", True)
 
 

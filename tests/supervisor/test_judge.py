@@ -1,38 +1,30 @@
 import asyncio
-import time
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from benchmarks.simulated import Actor, answer
 from raywatch import WatchConfig
 from raywatch.diagnose.evidence import Activity
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.retries import Allowance
 from raywatch.messages.heartbeat import Vitals
 from raywatch.node.progress import Position
-from raywatch.supervisor.attempt import Attempt
-from raywatch.supervisor.inspection import Inside
 from raywatch.supervisor.judge import AttemptJudge
-from raywatch.supervisor.nodes import Node
-from raywatch.supervisor.process import Process
 from raywatch.supervisor.retry_policy import RetryPolicy
 from raywatch.supervisor.saves import Saves
+from tests.supervisor.parts import HandClock, attempt_of_one
 
 
 @pytest.mark.parametrize(("worked_s", "deadline_s"), [(5, 120), (300, 300), (900, 600)])
-def test_an_untracked_runs_deadline_grows_with_its_unsaved_work_but_not_with_the_stall(
-    monkeypatch, worked_s, deadline_s
-):
-    clock = SimpleNamespace(at=1000.0, now=lambda: clock.at)
-    monkeypatch.setattr(time, "time", clock.now)
+def test_an_untracked_runs_deadline_grows_with_its_unsaved_work_but_not_with_the_stall(worked_s, deadline_s):
+    clock = HandClock()
 
     async def deadline_after(stalled_s):
-        node = Node({"NodeID": "a", "NodeManagerAddress": "192.0.2.2", "NodeManagerPort": 1}, clock.at)
-        worker = Process(Actor(), answer(), answer(after_s=600), node, None)
-        attempt = Attempt(1, [SimpleNamespace(node=node)], [worker], clock)
-        judge = AttemptJudge(attempt, WatchConfig(), RetryPolicy(Allowance()), None, None, Saves(None, 300))
+        attempt = attempt_of_one(clock)
+        (worker,) = attempt.workers
+        judge = AttemptJudge(
+            attempt, WatchConfig(), Mock(), RetryPolicy(Allowance()), None, None, Saves(None, clock, 300)
+        )
         worker.hear(Vitals(Position(50, 0, Phase.STEP, moves=50, first_step_s=worked_s)), clock.at)
         judge.judge(tracked=False, has_spare=False)
         clock.at += stalled_s
@@ -43,20 +35,18 @@ def test_an_untracked_runs_deadline_grows_with_its_unsaved_work_but_not_with_the
 
 
 @pytest.mark.parametrize(("on_hang", "waited_s", "deadline_s"), [("hold", 35, 10), ("warn", 35, 10), ("hold", 8, 24)])
-def test_a_wait_that_was_judged_a_hang_is_not_learnt_as_a_normal_one(monkeypatch, on_hang, waited_s, deadline_s):
-    clock = SimpleNamespace(at=1000.0, now=lambda: clock.at)
-    monkeypatch.setattr("raywatch.supervisor.stall.look_inside", lambda worker: asyncio.sleep(0, Inside()))
+def test_a_wait_that_was_judged_a_hang_is_not_learnt_as_a_normal_one(on_hang, waited_s, deadline_s):
+    clock = HandClock()
 
     async def play():
-        node = Node({"NodeID": "a", "NodeManagerAddress": "192.0.2.2", "NodeManagerPort": 1}, clock.at)
-        worker = Process(Actor(), answer(), answer(after_s=600), node, None)
-        attempt, told = Attempt(1, [SimpleNamespace(node=node)], [worker], clock), Mock()
+        attempt, told = attempt_of_one(clock), Mock()
+        (worker,) = attempt.workers
         attempt.launch(0)
         judge = AttemptJudge(
-            attempt, WatchConfig(on_hang=on_hang), RetryPolicy(Allowance()), told, told, Saves(None, 300)
+            attempt, WatchConfig(on_hang=on_hang), Mock(), RetryPolicy(Allowance()), told, told, Saves(None, clock, 300)
         )
         for step in [50] * waited_s + [51]:
-            node.heard_at = clock.at = clock.at + 1
+            worker.node.heard_at = clock.at = clock.at + 1
             position = Position(step, 0, Phase.STEP, moves=step, first_step_s=5, tracked=True)
             worker.hear(Vitals(position, activity=Activity(1.0, 0)), clock.at)
             assert judge.judge(tracked=True, has_spare=False) is None

@@ -31,5 +31,5 @@ def test_matching(condition, expected):
 
 def test_the_clock_leaves_out_the_controllers_own_stall():
     readings = iter([0.0, 0.25, 30.25, 30.5])
-    clock = Clock(lambda: next(readings))
+    clock = Clock(lambda: next(readings), float)
     assert [clock.now() for _ in range(3)] == [0.25, 0.25 + TICK_S, 0.5 + TICK_S]

@@ -18,8 +18,8 @@ from tests.diagnose.test_verdicts import PEER_GONE, judge, raised, rank
 def learn(retry_policy, verdict, step, step_s=1.0, nodes="ab"):
     """The reason to give up after an attempt that got to `step`, which is None if it took none."""
     seats = [SimpleNamespace(node=SimpleNamespace(id=node)) for node in nodes]
-    attempt = SimpleNamespace(launched_at=1.0, under_way_at=step and 2.0, step=step or 0, seats=seats)
-    return retry_policy.learn(attempt, verdict, 0, 0, step_s)
+    attempt = SimpleNamespace(launched_at=1.0, under_way_at=step and 2.0, step=step or 0, seats=seats, safe_step=0)
+    return retry_policy.learn(attempt, verdict, 0, step_s)
 
 
 def non_finite(lasting=False):
@@ -61,7 +61,7 @@ def test_a_growth_after_a_preemption_uses_no_retry():
     retry_policy, prospects = RetryPolicy(Allowance(1, 1, 1)), Prospects(True, 2, False, False)
     notice = judge_notice(Snapshot((rank(0), rank(1, draining=True))), prospects, 0, 0)
     assert learn(retry_policy, notice, 10) is None
-    growth = judge_growth(Snapshot((rank(0),)), prospects, 5, 2, retry_policy.last_cause)
+    growth = judge_growth(Snapshot((rank(0),)), prospects, 5, 2, retry_policy.shrunk_by(1))
     assert [learn(retry_policy, growth, 10) for _ in range(5)] == [None] * 5
     assert "max_preemption_failures" in learn(retry_policy, notice, 20)
 

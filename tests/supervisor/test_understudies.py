@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.simulated import Actor, answer
-from raywatch.supervisor.seats import Seat
+from raywatch.messages.heartbeat import Watched
+from raywatch.supervisor.groups import Seat
 from raywatch.supervisor.understudies import Understudies
+from tests.supervisor.parts import HandClock, UnstartedWorker
 
 
 class Theatre:
@@ -16,14 +17,14 @@ class Theatre:
     shares_seat = True
 
     def __init__(self, workers, spares=0):
-        self.time = 0.0
-        self.seats = [Seat(None, n, (), n, worker=object() if n < workers else None) for n in range(workers + spares)]
-        self.understudies = Understudies(self, None, SimpleNamespace(now=lambda: self.time), print)
+        self.clock = HandClock()
+        self.seats = [Seat(0, n, (), n, worker=object() if n < workers else None) for n in range(workers + spares)]
+        self.understudies = Understudies(self, SimpleNamespace(clock=self.clock), print)
         self._started = []
 
-    def launch(self, seat):
-        self._started.append(seat.index)
-        return Actor(), answer(after_s=600), answer(after_s=600)
+    def start_worker(self, group, bundle):
+        self._started.append(bundle)
+        return UnstartedWorker()
 
     def refill(self, gently=True):
         self._started = []
@@ -32,8 +33,8 @@ class Theatre:
 
     def create(self):
         for seat in self.seats:
-            if seat.understudy:
-                seat.understudy.creating = answer().future()
+            if seat.understudy and not seat.understudy.actor.started.done():
+                seat.understudy.actor.started.set_result(Watched(1, (), None))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_a_wave_holds_up_the_next_neither_for_long_nor_when_a_fault_is_near():
     async def play():
         slow, troubled = Theatre(2), Theatre(4)
         assert slow.refill() == [0]
-        slow.time += 3
+        slow.clock.at += 3
         assert slow.refill() == [1]
         assert troubled.refill() == [0, 2]
         assert troubled.refill(gently=False) == [1, 3]

@@ -39,6 +39,20 @@ function heading(incident, current) {
   );
 }
 
+const DOWNTIME_PARTS = {
+  detection_s: "detection",
+  rescue_s: "rescue",
+  start_s: "start",
+  setup_s: "your set-up",
+  restore_s: "restore",
+  first_step_s: "first step",
+};
+
+function downtime(split) {
+  const parts = split ? Object.entries(DOWNTIME_PARTS) : [];
+  return joined(parts.map(([key, name]) => `${name} ${duration(split[key] ?? 0, split[key] >= 1 ? 1 : 2)}`));
+}
+
 function body(incident, stacks) {
   const section = (title, tag, text) => (text ? [el("h3", "", title), el(tag, "", text)] : []);
   const facts = joined(
@@ -53,6 +67,7 @@ function body(incident, stacks) {
     "div",
     "",
     el("p", "quiet", facts),
+    section("Downtime", "p", downtime(incident.downtime_split)),
     section("Note", "p", incident.note),
     section("What to do", "p", incident.advice),
     section("Evidence", "pre", incident.evidence.join("\n")),
