@@ -1,19 +1,50 @@
-"""Takes every measurement anew, then writes the report. It needs root and about four hours."""
+"""Measures each target beside its baseline, in one sitting. It needs root, 22 GB of memory and an idle machine."""
 
-import argparse
 import sys
+import time
+import traceback
 
-from benchmarks import calm, downtime, goodput, healthy, report, scale, soak, state_size, step_cost, understudy
-from benchmarks.results import FOLDER
+from benchmarks.parts import PARTS
+from benchmarks.results import FOLDER, Results, parser
+from benchmarks.sitting import Sitting
+
+RELEASE = "82f81f7"
 
 
-def main() -> int:
-    flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--results", default=FOLDER, help="the folder of results")
-    where = ["--results", str(flags.parse_args().results)]
-    benchmarks = (state_size, step_cost, scale, understudy, downtime, goodput, healthy, soak, calm)
-    failures = [benchmark.main([*where, "--fresh"]) for benchmark in benchmarks]
-    return max(*failures, report.main(where))
+def main(argv: list[str] | None = None) -> int:
+    flags = parser(__doc__)
+    flags.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help="what to measure")
+    flags.add_argument("--minutes", type=float, default=18, help="parts for which this leaves no time are left out")
+    flags.add_argument("--release", default=RELEASE, help="the commit that the small figures are compared with")
+    flags.add_argument("--trial", action="store_true", help="try the parts out, with a small model and few steps")
+    options = flags.parse_args(argv)
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        flags.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
+    results = Results(
+        options.results / "trial" if options.trial and options.results == FOLDER else options.results, "sitting"
+    )
+    results.drop() if options.fresh else results.drop_other_sittings()
+    end, undone = time.monotonic() + 60 * options.minutes, []
+    with Sitting(results, options.release, options.trial) as sitting:
+        for name in options.parts:
+            part, began = PARTS[name], time.monotonic()
+            if end - began < 0.75 * part.usual_s:
+                print(f"{name}: no time is left for it", flush=True)
+                undone.append(name)
+                continue
+            print(f"{name}:", flush=True)
+            # A part that is stuck must leave time for the others.
+            sitting.begin(name, min(end - began, 2 * part.usual_s + (300 if options.trial else 30)))
+            try:
+                part.measure(sitting)
+            except Exception:
+                traceback.print_exc()
+                sitting.drop_cluster()
+                undone.append(name)
+            print(f"{name} took {time.monotonic() - began:.0f} s", flush=True)
+    if undone:
+        print(f"Not done. To add them: python -m benchmarks {' '.join(undone)}")
+    return int(bool(undone))
 
 
 if __name__ == "__main__":

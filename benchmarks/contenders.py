@@ -52,14 +52,15 @@ def _drop_in(**watch: Any) -> Callable[[Cluster, int], Run]:
     return lambda cluster, _: RayRun(cluster, "untracked", watch)
 
 
-def _tuned_ray(cluster: Cluster, slack: int) -> Run:
+def tuned_ray(slack: int) -> dict[str, Any]:
+    """The arguments of a `RayRun`."""
     env = {
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
         "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(5 * slack),
         "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5",
         "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": str(slack),
     }
-    return RayRun(cluster, "untracked", env=env, torch={"timeout_s": 15 * slack})
+    return {"env": env, "torch": {"timeout_s": 15 * slack}}
 
 
 CONTENDERS = {
@@ -79,7 +80,12 @@ CONTENDERS = {
     "drop-in-no-spare": Contender(
         "raywatch, drop-in, no spare", _drop_in(), _guess(6, 15, 10, 127, 2, 25), cap_s=150, spareless=True
     ),
-    "ray-tuned": Contender("Ray Train, tuned", _tuned_ray, _guess(16, 26, 26, 32, 12, 110), cap_s=200),
+    "ray-tuned": Contender(
+        "Ray Train, tuned",
+        lambda cluster, slack: RayRun(cluster, "untracked", **tuned_ray(slack)),
+        _guess(16, 26, 26, 32, 12, 110),
+        cap_s=200,
+    ),
     "ray-default": Contender(
         "Ray Train, default",
         lambda cluster, _: RayRun(cluster, "untracked"),

@@ -1,4 +1,4 @@
-"""What one fault costs each contender. Cells that already have enough samples are skipped."""
+"""What one fault costs each contender. Cells that already have enough samples from this sitting are skipped."""
 
 import argparse
 import contextlib
@@ -7,10 +7,9 @@ import time
 
 from benchmarks import faults
 from benchmarks.contenders import CONTENDERS, FAULTS, NODES_LOST, for_each
+from benchmarks.faults import NOTICE_S
 from benchmarks.results import Results, parser
 from benchmarks.runs import Run, RunEnded, fill
-
-NOTICE_S = 30
 
 
 class Survey:
@@ -19,6 +18,8 @@ class Survey:
         self._results = Results(options.results, "downtime")
         self._rehearsal = options.slack != 1 or options.notice_s != NOTICE_S
         self.failed = False
+        if not options.estimate:
+            self._results.drop_other_sittings()
         if options.fresh and not options.estimate:
             self._results.drop(lambda old: old["contender"] in options.contenders and old["fault"] in options.faults)
 

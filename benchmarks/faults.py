@@ -7,14 +7,15 @@ from benchmarks.results import Sample
 from benchmarks.runs import Run, RunEnded, process_stat
 
 VICTIM, SURVIVOR = 1, 0
+NOTICE_S = 30
 
 
-def measure(run: Run, fault: str, at_step: int, cap_s: float, notice_s: float) -> Sample:
+def measure(run: Run, fault: str, at_step: int, cap_s: float, notice_s: float, point: str = "step") -> Sample:
     """The sample's `outcome` is "recovered", "still stuck" or "run ended"."""
     if fault == "notice":
         run.wait(lambda: run.step() >= at_step, "the step of the notice")
     else:
-        fired = _strike(run, fault, at_step)
+        fired = _strike(run, fault, point, at_step)
     began = time.time()
     try:
         figures = _sit_out_notice(run, notice_s, cap_s) if fault == "notice" else _recover(run, fault, fired, cap_s)
@@ -34,9 +35,9 @@ def step_for_fault(run: Run, redoes_work: bool) -> int:
     return soonest + (60 - soonest) % 100
 
 
-def _strike(run: Run, fault: str, at_step: int) -> steps.Event:
+def _strike(run: Run, fault: str, point: str, at_step: int) -> steps.Event:
     now = time.time()
-    run.order(fault, "step", VICTIM, at_step)
+    run.order(fault, point, VICTIM, at_step)
     fired = run.wait(lambda: run.log.read("fault", now), "the fault")[0]
     if fault == "double":
         run.order("vanish", "rendezvous", None, except_on=run.workers()[SURVIVOR].address)

@@ -20,6 +20,9 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "benchmarks" / "results"
 FORMAT = 1
 
+SITTING = f"{time.strftime('%Y-%m-%d')} {Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}"
+"""A virtual machine's speed differs between its starts, so figures are compared only within one start and one day."""
+
 Sample = dict[str, Any]
 
 
@@ -44,7 +47,8 @@ class Results:
         rounded = {name: round(value, 6) if isinstance(value, float) else value for name, value in sample.items()}
         with self._editing() as samples:
             samples[:] = [old for old in samples if not replacing or old[replacing] != sample[replacing]]
-            samples.append({"load": round(os.getloadavg()[0], 1), "stolen": _stolen(), **rounded, "commit": _commit()})
+            circumstances = {"load": round(os.getloadavg()[0], 1), "stolen": _stolen(), "sitting": SITTING}
+            samples.append({**circumstances, **rounded, "commit": _commit()})
 
     def record(self, sample: Sample, key: str) -> None:
         """Print a sample, and keep it in place of the earlier one with the same value in `key`."""
@@ -55,6 +59,9 @@ class Results:
         with self._editing() as samples:
             samples[:] = [sample for sample in samples if not unwanted(sample)]
 
+    def drop_other_sittings(self) -> None:
+        self.drop(lambda old: old.get("sitting") != SITTING)
+
     def machine(self) -> str | None:
         return json.loads(self._path.read_text())["machine"] if self._path.exists() else None
 
@@ -62,7 +69,9 @@ class Results:
         """Copy a run's output, step log and journal out of the cluster, whose files end with it."""
         target = self._path.parent / "evidence" / f"{self._path.stem}-{time.strftime('%H%M%S')}-{run_folder.name}"
         with contextlib.suppress(shutil.Error):  # a live run deletes files meanwhile
-            shutil.copytree(run_folder, target, ignore=shutil.ignore_patterns("*.pt"), dirs_exist_ok=True)
+            shutil.copytree(
+                run_folder, target, ignore=shutil.ignore_patterns("*.pt", "*.distcp", "checkpoints"), dirs_exist_ok=True
+            )
         print(f"the run's output and journal are in {target}", flush=True)
         return target
 

@@ -1,6 +1,7 @@
 """One training run on a test cluster, as the benchmarks handle it whoever the contender is."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
+from benchmarks.results import ROOT
 from benchmarks.steps import WORKERS, Event, Log, all_past, reached
 from raywatch.journal.reader import RunNotFound, find_run
 from testbed import Cluster, Node
@@ -25,6 +27,10 @@ _RAY_DEFAULTS = {"RAY_enable_worker_prestart": "1", "RAY_prestart_worker_first_d
 
 
 class RunEnded(Exception):
+    pass
+
+
+class OutOfTime(Exception):
     pass
 
 
@@ -47,6 +53,8 @@ class Run:
         self.cluster = cluster
         self.folder = Path(tempfile.mkdtemp(dir=cluster.shared))
         self.log = Log(self.folder)
+        self.deadline = math.inf
+        """By `time.monotonic`. After it, any wait raises `OutOfTime`."""
         self._chores: list[tuple[Callable[[], object], Callable[[], object]]] = []
 
     def ended(self) -> bool:
@@ -64,9 +72,11 @@ class Run:
     def tidy(self) -> None:
         """Called between faults, to clear away what the last one left."""
 
-    def start(self, node: Node, argv: list[Any], env: Mapping[str, str] | None = None) -> subprocess.Popen[Any]:
+    def start(
+        self, node: Node, argv: list[Any], env: Mapping[str, str] | None = None, cwd: Path = ROOT
+    ) -> subprocess.Popen[Any]:
         with (self.folder / "output.txt").open("a") as output:
-            return node.popen(argv, env, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT)
+            return node.popen(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT)
 
     def steps(self, since: float = 0.0) -> list[Event]:
         return self.log.read("step", since)
@@ -106,6 +116,8 @@ class Run:
                 return value
             if ended:
                 raise RunEnded(f"the run ended before {what}")
+            if time.monotonic() > self.deadline:
+                raise OutOfTime(f"the time was up before {what}")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"waited {timeout_s:g} s for {what}")
             time.sleep(0.025)
@@ -118,10 +130,10 @@ class Run:
         goal, now = self.step() + count - 1, time.time()
         self.wait(lambda: all_past(self.steps(now), goal), f"step {goal + 1}", timeout_s)
 
-    def wait_for_rest(self) -> None:
+    def wait_for_rest(self, timeout_s: float = PATIENCE_S) -> None:
         """Until both workers train, and nothing else on their nodes or the free ones is still starting."""
         self.wait_for_steps()
-        self.wait(lambda: self.warm() and self._quiet(), "the cluster to come to rest")
+        self.wait(lambda: self.warm() and self._quiet(), "the cluster to come to rest", timeout_s)
 
     def _quiet(self) -> bool:
         before = self._cpu_seconds()
@@ -148,7 +160,10 @@ def process_stat(node: Node, pid: int) -> list[str]:
 
 
 class RayRun(Run):
-    """Under `FaultTolerantTrainer` with `watch` as its settings, or under `TorchTrainer` if that is None."""
+    """Under `FaultTolerantTrainer` with `watch` as its settings, or under `TorchTrainer` if that is None.
+
+    `source` has the raywatch to use. The driver runs there, and Ray puts that folder first on its workers' paths.
+    """
 
     def __init__(
         self,
@@ -157,14 +172,16 @@ class RayRun(Run):
         watch: Mapping[str, Any] | None = None,
         env: Mapping[str, str] | None = None,
         torch: Mapping[str, Any] | None = None,
+        source: Path = ROOT,
         **config: Any,
     ) -> None:
         super().__init__(cluster)
+        self.watched = watch is not None
         self._spares = (watch or {}).get("spares", 0)
         config["folder"] = str(self.folder)
         spec = {"job": job, "watch": watch, "env": env, "torch": torch or {}, "config": config}
         argv = [sys.executable, "-m", "benchmarks.jobs.on_ray", json.dumps(spec)]
-        self.driver = self.start(cluster.head, argv, env)
+        self.driver = self.start(cluster.head, argv, env, source)
 
     def ended(self) -> bool:
         return self.driver.poll() is not None

@@ -60,6 +60,24 @@ def step_times(steps: Sequence[Event]) -> list[float]:
     return [b.time - a.time for a, b in pairs if (a.address, a.pid, a.step + 1) == (b.address, b.pid, b.step)]
 
 
+def gaps(steps: Sequence[Event]) -> dict[int, list[float]]:
+    """By the steps finished: the time that each rank then spent between two iterations of its loop."""
+    found: dict[int, list[float]] = {}
+    for event in steps:
+        if (gap_s := json.loads(event.note)["gap_s"]) is not None:
+            found.setdefault(event.step - 1, []).append(gap_s)
+    return found
+
+
+def snapshot_pauses(steps: Sequence[Event], copy_s: float, epoch_ends: Sequence[int]) -> list[float]:
+    """The slower rank's gap, wherever every rank's was long enough for a copy of the state at thrice the plain speed.
+
+    An epoch's end is left out, since it is a checkpoint, and so is the first step's, which has no memory to copy to.
+    """
+    within = (each for step, each in gaps(steps).items() if step > 1 and step not in epoch_ends)
+    return [max(each) for each in within if len(each) == WORKERS and min(each) > copy_s / 3]
+
+
 def downtime(steps: Sequence[Event], fault: Event, noticed_at: float | None) -> dict[str, float | None] | None:
     """From the last step before a fault until all workers are past it. None while they are not."""
     # The victim stops at the start of a step, when its peer may be about to log the step before.

@@ -7,12 +7,14 @@ from statistics import median
 
 from benchmarks.chaos import DURING_RESTART
 from benchmarks.contenders import CONTENDERS, FAULTS
+from benchmarks.figures import SIZES, Figures
 from benchmarks.results import Results, Sample
 
 NOTHING = "Not measured."
 FAULT_TITLES = dict(
     zip(FAULTS, ("crash", "vanished node", "freeze", "deadlock", "30 s notice", "second loss"), strict=True)
 )
+TINY = {"tiny": "a model and its optimizer", "tiny-extras": "also BatchNorm's buffers, a scheduler and a dict"}
 
 Row = Sequence[object]
 
@@ -20,6 +22,123 @@ Row = Sequence[object]
 def table(head: Row, rows: Iterable[Row]) -> str:
     lines = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) if lines[1:] else NOTHING
+
+
+def origin(folder: Path, name: str) -> str:
+    """A paragraph that says which code was measured, and on what."""
+    results = Results(folder, name)
+    commits = ", ".join(dict.fromkeys(f"`{sample['commit']}`" for sample in results.samples()))
+    return f"\n\nCommit {commits}, on {results.machine()}." if commits else ""
+
+
+def shown(value: float | None, digits: int = 1, unit: float = 1) -> str:
+    return "" if value is None else "no recovery" if value == float("inf") else f"{value / unit:,.{digits}f}"
+
+
+def measured(head: Row, rows: Iterable[Row]) -> str:
+    """A table of the rows that have a figure."""
+    return table(head, [row for row in rows if any(row[1:])])
+
+
+def sitting(folder: Path) -> str:
+    return origin(folder, "sitting").strip() or NOTHING
+
+
+def large_faults(folder: Path) -> str:
+    titles = {"large": "raywatch", "large-spare": "raywatch, `spares=1`", "large-ray": "Ray Train, tuned"}
+    names = ("detection_s", "rescue_s", "start_s", "setup_s", "restore_s", "first_step_s")
+    rows = [
+        [
+            FAULT_TITLES[s["fault"]] + (", after the update" if s["point"] == "update" else ""),
+            title,
+            f"**{s['downtime_s']:.1f}**" if "downtime_s" in s else s["outcome"],
+            *(shown((s.get("split") or {}).get(name), 2) for name in names),
+            shown(s.get("redo_s")),
+            shown(s.get("steps_redone"), 0),
+        ]
+        for fault in ("crash", "vanish")
+        for part, title in titles.items()
+        for s in Figures(folder).samples(part, "fault", fault=fault)
+    ]
+    parts = ("detection", "rescue", "start", "set-up", "restore", "first step", "redone work")
+    return table(["seconds", "", "downtime", *parts, "steps redone"], rows)
+
+
+def pauses(folder: Path) -> str:
+    figures = Figures(folder)
+
+    def row(part: str) -> Row:
+        times = (figures.copy_s(part), figures.pause_s(part, "snapshots"), figures.rescue_s(part))
+        counts = [len(sample["pauses_s"]) for sample in figures.samples(part, "snapshots")]
+        return [SIZES[part], *(shown(each, 0, 1e-3) for each in times), sum(counts) if counts else ""]
+
+    return measured(["state", "plain copy (ms)", "snapshot (ms)", "rescue (ms)", "snapshots seen"], map(row, SIZES))
+
+
+def saves(folder: Path) -> str:
+    ways = (
+        ("raywatch, at an epoch's end", "large", "raywatch"),
+        ("`torch.save` on rank 0, and `report`", "large-ray", "torch.save"),
+        ("`dcp.async_save`, with its defaults", "large-ray", "async_save"),
+    )
+    rows = [[title, shown(Figures(folder).pause_s(part, "saves", how=how), 0, 1e-3)] for title, part, how in ways]
+    return measured(["", "pause (ms)"], rows)
+
+
+def memory(folder: Path) -> str:
+    titles = {
+        "worker_bytes": "a worker",
+        "buffer_bytes": "a node's snapshot buffers",
+        "store_process_bytes": "the store's process, beside its buffers",
+        "other_process_bytes": "the other processes of a worker's node: Ray's, the sentinel, the understudy",
+        "controller_bytes": "the controller",
+        "head_network_bytes": "traffic to and from the head, in the whole run",
+    }
+    rows = [
+        [title, *(shown(Figures(folder).value(part, "memory", name), 0, 1e6) for part in ("large", "large-ray"))]
+        for name, title in titles.items()
+    ]
+    return measured(["MB", "raywatch", "Ray Train, tuned"], rows)
+
+
+def healthy(folder: Path) -> str:
+    titles = {
+        "large": "1 GB, raywatch",
+        "large-ray": "1 GB, `TorchTrainer`, tuned",
+        "small": "small model, raywatch",
+        "small-release": "small model, raywatch 0.1.0",
+        "small-plain": "small model, `TorchTrainer`",
+    }
+    rows = [
+        [title, s["steps"], shown(s["step_s"], 1, 1e-3), shown(s["first_step_s"])]
+        for part, title in titles.items()
+        for s in Figures(folder).samples(part, "healthy")
+    ]
+    return table(["", "steps", "mean step (ms)", "first step after (s)"], rows)
+
+
+def tiny(folder: Path) -> str:
+    titles = TINY | {"tiny-release": f"{TINY['tiny']}, raywatch 0.1.0"}
+    rows = [
+        [title, shown(s["plain_us"], 0), shown(s["plain_us"] + s["added_us"], 0)]
+        for part, title in titles.items()
+        for s in Figures(folder).samples(part, "tiny")
+    ]
+    return table(["what is tracked", "plain step (µs)", "tracked step (µs)"], rows)
+
+
+def small_faults(folder: Path) -> str:
+    figures, faults = Figures(folder), [fault for fault in FAULTS if fault != "deadlock"]
+    titles = {"small": "raywatch", "small-release": "raywatch 0.1.0", "small-ray": "Ray Train, tuned"}
+    rows = [
+        [
+            title,
+            *(shown(figures.value(part, "fault", "downtime_s", fault=fault), 2) for fault in faults),
+            shown(figures.value(part, "fault", "lost_s", fault="notice"), 2),
+        ]
+        for part, title in titles.items()
+    ]
+    return measured(["seconds", *(FAULT_TITLES[fault] for fault in faults), "all time lost to the notice"], rows)
 
 
 def cell(folder: Path, contender: str, fault: str) -> list[Sample]:
@@ -50,35 +169,12 @@ def downtime(folder: Path) -> str:
         [each.title, *(summary(cell(folder, name, fault)) for fault in FAULTS)] for name, each in CONTENDERS.items()
     ]
     text = table(["median / worst, in seconds", *FAULT_TITLES.values()], [row for row in rows if any(row[1:])])
+    text += origin(folder, "downtime")
     crowded = {s["contender"] for s in Results(folder, "downtime").samples(rehearsal=False) if s["parallel"] > 1}
     if crowded:
         titles = "; ".join(each.title for name, each in CONTENDERS.items() if name in crowded)
         text += f"\n\nMeasured, at least in part, beside another cluster on the same cores: {titles}."
     return text
-
-
-def split(folder: Path) -> str:
-    def middle(samples: list[Sample], name: str, digits: int) -> str:
-        values = [sample[name] for sample in samples if sample.get(name) is not None]
-        return f"{median(values):.{digits}f}" if values else ""
-
-    digits = {
-        "detection_s": 1,
-        "restart_s": 1,
-        "redo_s": 1,
-        "first_worker_s": 1,
-        "lost_s": 1,
-        "steps_redone": 0,
-        "batches_missed": 0,
-    }
-    rows = [
-        [title, each.title, *(middle(samples, *column) for column in digits.items())]
-        for fault, title in FAULT_TITLES.items()
-        for name, each in CONTENDERS.items()
-        if downtimes(samples := cell(folder, name, fault))
-    ]
-    seconds = ("detection (s)", "restart (s)", "redone work (s)", "until one worker is past (s)", "lost in all (s)")
-    return table(["fault", "medians", *seconds, "steps redone", "batches never trained on"], rows)
 
 
 def goodput(folder: Path) -> str:
@@ -91,52 +187,9 @@ def goodput(folder: Path) -> str:
         ]
         for s in Results(folder, "goodput").samples()
     ]
-    return table(["", "goodput", "paused (s)", "minutes", "faults", "seed", "clusters at once"], rows)
-
-
-def overhead(folder: Path, variant: str, name: str) -> float | None:
-    """The share by which the variant's median exceeds TorchTrainer's."""
-    results = Results(folder, "healthy")
-    ours, plain = ([sample[name] for sample in results.samples(variant=each)] for each in (variant, "TorchTrainer"))
-    return median(ours) / median(plain) - 1 if ours and plain else None
-
-
-def healthy(folder: Path) -> str:
-    def summary(variant: str, name: str, unit: int) -> str:
-        values = [sample[name] * unit for sample in samples if sample["variant"] == variant]
-        extra = None if variant == "TorchTrainer" else overhead(folder, variant, name)
-        spread = f"**{median(values):.2f}** ({min(values):.2f} to {max(values):.2f})"
-        return spread if extra is None else f"{spread}, {extra:+.1%}"
-
-    samples = Results(folder, "healthy").samples()
-    units = {"step_s": 1000, "settling_step_s": 1000, "first_step_s": 1}
-    runs = Counter(sample["variant"] for sample in samples)
-    rows = [[variant, count, *(summary(variant, *unit) for unit in units.items())] for variant, count in runs.items()]
-    return table(
-        ["median (range)", "runs", "step (ms)", "one of the first 130 steps (ms)", "first step after (s)"], rows
+    return table(["", "goodput", "paused (s)", "minutes", "faults", "seed", "clusters at once"], rows) + origin(
+        folder, "goodput"
     )
-
-
-def step_cost(folder: Path) -> str:
-    rows = [
-        [s["tracked"], *(f"{s[name]:.0f}" for name in ("plain_us", "added_us"))]
-        for s in Results(folder, "step_cost").samples()
-    ]
-    return table(["what is tracked", "plain step (µs)", "added (µs)"], rows)
-
-
-def understudy(folder: Path) -> str:
-    rows = [[s["resident_mb"], s["private_mb"], f"{s['cores']:.1%}"] for s in Results(folder, "understudy").samples()]
-    return table(["resident (MB)", "of that, not shared with other processes (MB)", "share of a core"], rows)
-
-
-def state_size(folder: Path) -> str:
-    times = ("stall_s", "torch_save_s", "rescue_s")
-    rows = [
-        [f"{s['state_mb']:,}", *(f"{1000 * s[name]:,.0f}" for name in times), f"{s['extra_memory_mb']:,.0f}"]
-        for s in Results(folder, "state_size").samples()
-    ]
-    return table(["state (MB)", "stall (ms)", "torch.save (ms)", "rescue (ms)", "extra memory (MB)"], rows)
 
 
 def scale(folder: Path) -> str:
@@ -148,7 +201,7 @@ def scale(folder: Path) -> str:
     for week in Results(folder, "week").samples():
         days = ", ".join(f"{megabytes:.1f}" for megabytes in week["megabytes_after_each_day"])
         text += f"\n\nPython's heap after each day of a week with {week['faults']} faults: {days} MB."
-    return text
+    return text + origin(folder, "scale")
 
 
 def soak(folder: Path) -> str:
@@ -167,7 +220,7 @@ def soak(folder: Path) -> str:
         ],
         ["processes, actors, placement groups and shared memory left over", sum(len(r["leftovers"]) for r in runs)],
     ]
-    return table(["", "count"], rows if runs else [])
+    return table(["", "count"], rows if runs else []) + origin(folder, "soak")
 
 
 def calm(folder: Path) -> str:
@@ -181,9 +234,6 @@ def calm(folder: Path) -> str:
         ]
         for s in Results(folder, "calm").samples()
     ]
-    return table(["minutes", "load average", "steps", "what it met, and how often", "restarts"], rows)
-
-
-def hardware(folder: Path) -> str:
-    machines = {Results(folder, path.stem).machine() for path in folder.glob("*.json")}
-    return "\n".join(f"- {machine}" for machine in sorted(filter(None, machines))) or NOTHING
+    return table(["minutes", "load average", "steps", "what it met, and how often", "restarts"], rows) + origin(
+        folder, "calm"
+    )

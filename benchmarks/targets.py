@@ -1,82 +1,63 @@
 """Each target beside what was measured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from typing import NamedTuple
 
-from benchmarks.results import Results
-from benchmarks.tables import FAULT_TITLES, Row, cell, downtimes, overhead, table
+from benchmarks.figures import OWN_PARTS, SIZES, Figures, ratio
+from benchmarks.tables import FAULT_TITLES, TINY, table
 
-TIMES_LESS_THAN_TUNED_RAY = {"crash": 12, "vanish": 8, "freeze": 6, "deadlock": 2.5, "notice": 10}
-AHEAD_OF_TORCHFT = {"crash": "raywatch", "vanish": "raywatch", "deadlock": "raywatch-1s"}
+
+class Target(NamedTuple):
+    what: str
+    measured: float | None
+    limit: float
+    form: str
 
 
 def targets(folder: Path) -> str:
-    rows = [*_downtime_targets(folder), *_speed_targets(folder), *_size_targets(folder), *_soak_targets(folder)]
-    return table(["", "target", "measured", "met"], [[*row[:3], "yes" if row[3] else "**no**"] for row in rows])
+    figures, rows = Figures(folder), []
+    for what, measured, limit, form in (*_at_size(figures), *_small(figures)):
+        verdict = (
+            ["not measured", ""]
+            if measured is None
+            else [form.format(measured), "met" if measured <= limit else "**missed**"]
+        )
+        rows.append([what, form.format(limit), *verdict])
+    return table(["", "at most", "measured", ""], rows)
 
 
-def _downtime_targets(folder: Path) -> Iterable[Row]:
-    def typical(contender: str, fault: str) -> float | None:
-        """A fault that was never recovered from counts as endless."""
-        times = [sample.get("downtime_s", float("inf")) for sample in cell(folder, contender, fault)]
-        return median(times) if times else None
-
-    for fault, wanted in TIMES_LESS_THAN_TUNED_RAY.items():
-        if (ours := typical("raywatch", fault)) and (theirs := typical("ray-tuned", fault)):
-            ratio = theirs / ours
-            yield (
-                f"{FAULT_TITLES[fault]}, against tuned Ray Train",
-                f"{wanted} times less",
-                f"{ratio:.1f}",
-                ratio >= wanted,
-            )
-    if ours := typical("raywatch", "double"):
-        yield "second loss during the restart", "within 10 s", f"{ours:.1f} s", ours <= 10
-    for fault, name in AHEAD_OF_TORCHFT.items():
-        if (ours := typical(name, fault)) and (theirs := typical("torchft-tuned", fault)):
-            what = f"{FAULT_TITLES[fault]}{' with a 1 s timeout' * (name != 'raywatch')}, against tuned torchft"
-            yield what, "ahead", f"{ours:.1f} s against {theirs:.1f} s", ours < theirs
-    spreads = {
-        title: max(times) / median(times)
-        for fault, title in FAULT_TITLES.items()
-        if len(times := downtimes(cell(folder, "raywatch", fault))) > 1
-    }
-    if spreads:
-        title, spread = max(spreads.items(), key=lambda item: item[1])
-        yield "worst downtime over the median", "at most 2", f"{spread:.1f} ({title})", spread <= 2
+def _at_size(figures: Figures) -> Iterator[Target]:
+    for fault in ("crash", "vanish"):
+        worst_s = max(figures.split_s("large", OWN_PARTS, fault=fault), default=None)
+        yield Target(f"{FAULT_TITLES[fault]}: rescue, start and restore", worst_s, 2, "{:.2f} s")
+    redone = [sample.get("steps_redone", float("inf")) for sample in figures.samples("large", "fault")]
+    yield Target("steps redone, in the worst fault", max(redone, default=None), 0, "{:.0f}")
+    for part, size in SIZES.items():
+        pause = ratio(figures.pause_s(part, "snapshots"), figures.copy_s(part))
+        yield Target(f"a snapshot's pause at {size}, over a plain copy", pause, 1.5, "{:.2f}x")
+    for part, size in SIZES.items():
+        rescue = ratio(figures.rescue_s(part), figures.copy_s(part))
+        yield Target(f"a rescue at {size}, over a plain copy", rescue, 1.5, "{:.2f}x")
+    for how, limit in (("torch.save", 0.1), ("async_save", 1)):
+        share = ratio(figures.pause_s("large", "saves"), figures.pause_s("large-ray", "saves", how=how))
+        yield Target(f"a checkpoint's pause, over that of `{how}`", share, limit, "{:.2f}x")
+    buffers = ratio(figures.value("large", "memory", "buffer_bytes"), figures.value("large", "copy", "state_bytes"))
+    # Rounded, since buffers are whole pages and the state also has a few counters.
+    yield Target("a store's buffers, over its node's share", buffers and round(buffers, 1), 2, "{:.1f}x")
+    for name, what in (("worker_bytes", "a worker's"), ("controller_bytes", "the controller's")):
+        yield Target(f"{what} extra memory", ratio(figures.extra_bytes(name), 1e6), 100, "{:.0f} MB")
+    yield Target("healthy steps, slower by", figures.slowdown("large", "large-ray"), 0.01, "{:.1%}")
 
 
-def _speed_targets(folder: Path) -> Iterable[Row]:
-    for sample in Results(folder, "goodput").samples(contender="raywatch")[-1:]:
-        measured = f"{sample['goodput']:.1%} over {sample['minutes']} min"
-        yield "goodput", "95% over 15 min", measured, sample["goodput"] >= 0.95 and sample["minutes"] >= 15
-    for name, what, limit in (("step_s", "step time", 0.01), ("first_step_s", "time to the first step", 0.1)):
-        if (extra := overhead(folder, "tracked", name)) is not None:
-            yield f"{what}, against TorchTrainer", f"under {limit:+.0%}", f"{extra:+.1%}", extra < limit
-    for sample in Results(folder, "step_cost").samples():
-        added_us = sample["added_us"]
-        yield f"added to a small step: {sample['tracked']}", "under 100 µs", f"{added_us:.0f} µs", added_us < 100
-
-
-def _size_targets(folder: Path) -> Iterable[Row]:
-    for sample in Results(folder, "state_size").samples():
-        share = sample["stall_s"] / sample["torch_save_s"]
-        yield f"stall at {sample['state_mb']:,} MB, against torch.save", "at most 20%", f"{share:.0%}", share <= 0.2
-    for sample in Results(folder, "scale").samples(ranks=4096):
-        yield "a tick at 4,096 ranks", "under 100 ms", f"{sample['tick_ms']:.0f} ms", sample["tick_ms"] < 100
-    for sample in Results(folder, "week").samples():
-        first, *_, last = sample["megabytes_after_each_day"]
-        yield "memory, from a week's first day to its last", "within 1 MB", f"{last - first:+.1f} MB", last - first < 1
-
-
-def _soak_targets(folder: Path) -> Iterable[Row]:
-    runs = Results(folder, "soak").samples()
-    if verdicts := [fault["right"] for run in runs for fault in run["faults"]]:
-        met = len(verdicts) >= 100 and sum(verdicts) >= 0.98 * len(verdicts)
-        yield "soak: right verdicts", "98 of 100", f"{sum(verdicts)} of {len(verdicts)}", met
-        exact = sum(run["same_weights"] and not run["leftovers"] for run in runs)
-        yield "soak: runs with the right weights and nothing left", "all", f"{exact} of {len(runs)}", exact == len(runs)
-    for sample in Results(folder, "calm").samples()[-1:]:
-        met = sample["minutes"] >= 30 and not sample["restarts"] and not sample["ended_early"]
-        yield "restarts of a healthy run", "0 in 30 min", f"{sample['restarts']} in {sample['minutes']:.0f} min", met
+def _small(figures: Figures) -> Iterator[Target]:
+    yield Target("small model: healthy steps, slower by", figures.slowdown("small", "small-plain"), 0.01, "{:.1%}")
+    for part in ("tiny", "tiny-extras"):
+        yield Target(f"added to a tiny step: {TINY[part]}", figures.value(part, "tiny", "added_us"), 100, "{:.0f} µs")
+    second_s = figures.value("small", "fault", "downtime_s", fault="double")
+    yield Target("small model: a second loss during the restart", second_s, 6, "{:.1f} s")
+    lost_s = figures.value("small", "fault", "lost_s", fault="notice")
+    yield Target("small model: all time lost to a notice", lost_s, 1, "{:.1f} s")
+    for fault in ("crash", "vanish", "freeze", "notice", "double"):
+        now, released = (figures.value(part, "fault", "downtime_s", fault=fault) for part in ("small", "small-release"))
+        yield Target(f"small model: {FAULT_TITLES[fault]}, over 0.1.0's downtime", ratio(now, released), 1, "{:.2f}x")

@@ -1,8 +1,15 @@
-import pytest
+import json
 
+import pytest
+import torch
+
+from benchmarks import __main__ as command
 from benchmarks import chaos, faults, goodput, report, soak, steps, tables
+from benchmarks.jobs.transformer import Transformer
+from benchmarks.parts import Part
 from benchmarks.results import ROOT, Results
 from benchmarks.runs import RayRun
+from benchmarks.shapes import SHAPES, TRIAL
 from benchmarks.steps import Event
 from tests.runs.harness import assert_nothing_left
 
@@ -98,34 +105,69 @@ def test_a_verdict_on_the_wrong_rank_is_not_right():
     assert (records[0]["right"], strays) == (False, ["hang [0]: rank 0 hung"])
 
 
-def test_the_report_shows_what_was_measured_and_nothing_else(tmp_path):
-    def add(contender, fault="crash", outcome="recovered", rehearsal=False, **figures):
-        cell = {"contender": contender, "fault": fault, "outcome": outcome, "rehearsal": rehearsal, "parallel": 1}
-        Results(tmp_path, "downtime").add({**cell, **figures})
+def test_a_snapshot_is_a_step_after_which_every_rank_pauses():
+    gaps = {1: (9, 9), 2: (0, 0), 3: (0.5, 0), 4: (0.2, 0.3), 5: (2, 2)}
+    log = [
+        Event("step", rank, step + 1, step, note=json.dumps({"gap_s": gap_s}))
+        for step, pair in gaps.items()
+        for rank, gap_s in enumerate(pair)
+    ]
+    assert steps.snapshot_pauses(log, copy_s=0.15, epoch_ends=[5]) == [0.3]
 
-    for seconds in (1.0, 2.0, 5.0):
-        add("raywatch", downtime_s=seconds)
-    add("raywatch", downtime_s=99.0, rehearsal=True)
-    add("ray-tuned", downtime_s=16.0)
-    add("ray-default", "deadlock", "still stuck", after_s=200)
+
+def test_the_main_job_has_a_gigabyte_of_state():
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in Transformer(*SHAPES["1gb"]).parameters())
+    assert 12 * count == SHAPES["1gb"].state_bytes > 1e9
+
+
+def test_the_report_shows_what_was_measured_and_nothing_else(tmp_path):
+    def add(part, kind, **figures):
+        Results(tmp_path, "sitting").add({"part": part, "kind": kind, **figures})
+
+    split = {"detection_s": 9, "rescue_s": 0.2, "start_s": 0.5, "setup_s": 9, "restore_s": 0.3, "first_step_s": 9}
+    add("large", "fault", fault="crash", point="step", outcome="recovered", downtime_s=28, steps_redone=0, split=split)
+    add("large", "fault", fault="vanish", point="update", outcome="still stuck")
+    add("large", "copy", copy_s=0.1, state_bytes=1e9)
+    add("large", "saves", how="raywatch", pauses_s=[0.2])
+    cell = {"contender": "ray-default", "fault": "deadlock", "rehearsal": False, "parallel": 1}
+    Results(tmp_path, "downtime").add({**cell, "outcome": "still stuck", "after_s": 200})
     page = tmp_path / "page.md"
     page.write_text((ROOT / "docs" / "benchmarks.md").read_text())
     report.main(["--results", str(tmp_path), "--page", str(page)])
     text = page.read_text()
-    assert "| **2.0** / 5.0 (n=3) |" in text
+    assert "| crash: rescue, start and restore | 2.00 s | 1.00 s | met |" in text
+    assert "| vanished node: rescue, start and restore | 2.00 s | inf s | **missed** |" in text
+    assert "| a rescue at 1 GB, over a plain copy | 1.50x | 2.00x | **missed** |" in text
+    assert "over that of `torch.save` | 0.10x | not measured |" in text
     assert "still stuck after 200 s (1 of 1)" in text
-    assert "| 12 times less | 8.0 | **no** |" in text
     assert f"<!-- goodput -->\n{tables.NOTHING}\n" in text
     assert all(f"<!-- /{render.__name__} -->" in text for render in report.SECTIONS)
     assert report.fill_in(text, tmp_path) == text
-    assert "<svg" in (tmp_path / "downtime.svg").read_text()
+
+
+def test_a_sitting_drops_another_s_results_and_goes_on_after_a_part_fails(tmp_path, monkeypatch, capsys):
+    def fail(sitting):
+        sitting.record("first", {})
+        raise RuntimeError("the planted fault")
+
+    results = Results(tmp_path, "sitting")
+    results.add({"part": "old", "kind": "old", "sitting": "another"})
+    parts = {"failing": Part(fail, 0), "long": Part(fail, 1e9), "sound": Part(lambda s: s.record("second", {}), 0)}
+    monkeypatch.setattr(command, "PARTS", parts)
+    assert command.main(["--results", str(tmp_path)]) == 1
+    assert "python -m benchmarks failing long\n" in capsys.readouterr().out
+    assert command.main(["--results", str(tmp_path), "sound"]) == 0
+    assert [sample["kind"] for sample in results.samples()] == ["first", "second"]
 
 
 def test_a_crash_is_measured_on_a_real_cluster(cluster):
-    run = RayRun(cluster, "tracked", watch={}, steps=15)
+    run = RayRun(cluster, "transformer", watch={}, epoch_ends=[3], **TRIAL._asdict())
     sample = faults.measure(run, "crash", at_step=5, cap_s=300, notice_s=0)
     assert (sample["outcome"], sample["steps_redone"], sample["batches_missed"]) == ("recovered", 0, 0)
     assert sample["downtime_s"] == pytest.approx(sample["detection_s"] + sample["restart_s"] + sample["redo_s"])
-    assert run.driver.wait(300) == 0
-    assert [(incident["cause"], incident["ranks"]) for incident in run.incidents()] == [("process_killed", [1])]
+    assert len(steps.gaps(run.steps())[3]) == 2
+    incidents = run.wait(run.incidents, "the journal")
+    assert [(incident["cause"], incident["ranks"]) for incident in incidents] == [("process_killed", [1])]
+    run.driver.kill()
     assert_nothing_left(cluster)

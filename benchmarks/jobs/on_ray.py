@@ -5,7 +5,6 @@ import hashlib
 import json
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from ray.train.v2._internal.execution.callback import WorkerCallback
 from torch.utils.data import DataLoader
 
 import raywatch
-from benchmarks.jobs import common
+from benchmarks.jobs import common, tiny, transformer
 from benchmarks.steps import WORKERS
 
 Config = dict[str, Any]
@@ -56,12 +55,7 @@ def untracked(config: Config) -> None:
         probe.log("step", step)
         heeding = config.get("heed_notices", True) and step % 10 == 0
         if common.checkpoint_due(step) or (heeding and ray.train.get_preemption_info()):
-            with tempfile.TemporaryDirectory() as folder:
-                if probe.rank == 0:
-                    torch.save(common.gather_state(model, optimizer, step), Path(folder, "state.pt"))
-                checkpoint = ray.train.Checkpoint.from_directory(folder) if probe.rank == 0 else None
-                ray.train.report({"step": step}, checkpoint=checkpoint)
-            probe.log("saved", step)
+            transformer.save_and_report(common.gather_state(model, optimizer, step), probe)
 
 
 def epochs(config: Config) -> str:
@@ -126,13 +120,25 @@ class BeforeRendezvous(WorkerCallback):
         self._folder = folder
 
     def after_init_train_context(self) -> None:
-        common.Probe(self._folder, ray.train.get_context().get_world_rank()).obey("rendezvous")
+        probe = common.Probe(self._folder, ray.train.get_context().get_world_rank())
+        probe.log("source", 0, str(Path(raywatch.__file__).parents[1]))
+        probe.obey("rendezvous")
+
+
+JOBS = {
+    "tracked": tracked,
+    "untracked": untracked,
+    "epochs": epochs,
+    "transformer": transformer.tracked,
+    "transformer-untracked": transformer.untracked,
+    "tiny": tiny.by_turns,
+}
 
 
 def main(spec: Config) -> None:
     config, watch = spec["config"], spec["watch"]
     ray.init(runtime_env={"env_vars": spec["env"]} if spec["env"] else None)
-    function = {"tracked": tracked, "untracked": untracked, "epochs": epochs}[spec["job"]]
+    function = JOBS[spec["job"]]
     arguments = {
         "train_loop_config": config,
         "torch_config": ray.train.torch.TorchConfig(backend="gloo", **spec["torch"]),

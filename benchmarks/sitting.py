@@ -1,0 +1,130 @@
+"""One sitting on one machine: the cluster that its parts share, their results, and the time that is left."""
+
+import compileall
+import contextlib
+import io
+import shutil
+import subprocess
+import tarfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import faults
+from benchmarks.results import ROOT, Results, Sample
+from benchmarks.runs import RayRun, fill
+from testbed import Cluster, wait_until
+
+NODES = 3
+_REST_S, _RECOVERY_S, _CLEAN_UP_S = 20, 150, 12
+
+
+class Sitting:
+    """Use it in a `with` statement. A `trial` takes short cuts, to try the benchmarks out."""
+
+    def __init__(self, results: Results, release: str, trial: bool) -> None:
+        self.results, self.release, self.trial = results, release, trial
+        self._part, self._deadline = "", 0.0
+        self._stack = contextlib.ExitStack()
+        self._cluster: Cluster | None = None
+
+    def __enter__(self) -> "Sitting":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.drop_cluster()
+
+    def begin(self, part: str, seconds: float) -> None:
+        """What is recorded from now on replaces that part's earlier results."""
+        self._part, self._deadline = part, time.monotonic() + seconds
+        self.results.drop(lambda old: old["part"] == part)
+
+    def record(self, kind: str, sample: Sample) -> None:
+        self.results.add({"part": self._part, "kind": kind, **sample})
+        shown = {name: round(value, 4) if isinstance(value, float) else value for name, value in sample.items()}
+        print(f"  {kind}: {shown}", flush=True)
+
+    def drop_cluster(self) -> None:
+        self._stack.close()
+        self._cluster = None
+
+    @contextlib.contextmanager
+    def running(self, job: str, released: bool = False, **arguments: Any) -> Iterator[RayRun]:
+        """A run with one node free, under this checkout's raywatch or the `released` one."""
+        cluster = self._cluster = self._cluster or self._stack.enter_context(Cluster(nodes=0))
+        for node in cluster.nodes[NODES:]:
+            node.vanish()
+        cluster.forget_vanished()
+        fill(cluster, NODES)
+        source = self._unpack_release(cluster) if released else ROOT
+        run = RayRun(cluster, job, source=source, **arguments)
+        run.deadline = self._deadline
+        try:
+            yield run
+            imported = {event.note for event in run.log.read("source")}
+            if imported != {str(source)}:
+                raise RuntimeError(f"the workers were to import raywatch from {source}, and took {imported}")
+        except Exception:
+            self.results.keep_evidence(run.folder)
+            self.drop_cluster()
+            raise
+        run.driver.kill()
+        try:
+            cluster.forget_vanished()
+            wait_until(lambda: not cluster.leftovers(), _CLEAN_UP_S)
+            shutil.rmtree(run.folder, ignore_errors=True)
+        except TimeoutError:
+            self.drop_cluster()
+
+    def suffer(self, run: RayRun, fault: str, point: str = "step", at_step: int | None = None) -> Sample:
+        """Bring one fault upon the run, at `at_step` or once it is at rest, and return what that cost."""
+        run.tidy()
+        fill(run.cluster, NODES + (fault == "double"))
+        if at_step is None:
+            with contextlib.suppress(TimeoutError):
+                run.wait_for_rest(_REST_S)
+            # Snapshots come at even steps, and right after one a rescue would have nothing to copy.
+            at_step = (run.step() + 2) | 1
+        known, began = len(run.incidents()), time.time()
+        figures = faults.measure(run, fault, at_step, _RECOVERY_S, 8 if self.trial else faults.NOTICE_S, point)
+        sample = {"fault": fault, "point": point, **figures}
+        if figures["outcome"] != "recovered":
+            self.record("fault", sample)
+            raise RuntimeError(f"after the {fault}: {figures['outcome']}")
+        return sample | (_journalled(run, known) if run.watched else {"split": _logged_split(run, began, figures)})
+
+    def _unpack_release(self, cluster: Cluster) -> Path:
+        folder = cluster.shared / "release"
+        if not folder.exists():
+            archive = subprocess.check_output(["git", "archive", self.release, "raywatch"], cwd=ROOT)
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(folder, filter="data")
+            compileall.compile_dir(folder, quiet=1)
+        return folder
+
+
+def _journalled(run: RayRun, known: int) -> Sample:
+    def closed() -> list[Sample]:
+        time.sleep(0.1)
+        new = run.incidents()[known:]
+        return new if all(incident["downtime_s"] is not None for incident in new) else []
+
+    incidents = run.wait(closed, "the journal", 30)
+    return {"causes": [incident["cause"] for incident in incidents], "split": incidents[0].get("downtime_split")}
+
+
+def _logged_split(run: RayRun, since: float, figures: Sample) -> Sample | None:
+    """Ray Train keeps no journal, so its split comes from the job's log. The slower rank ends each part."""
+    marks = [run.log.read(kind, since) for kind in ("entered", "set_up", "restored")]
+    if not all(marks) or figures["detection_s"] is None:
+        return None
+    entered, set_up, restored = (events[-1].time for events in marks)
+    running = max(next(e.time for e in run.steps(entered) if e.rank == rank) for rank in run.workers())
+    return {
+        "detection_s": figures["detection_s"],
+        "start_s": figures["restart_s"] - (running - entered),
+        "setup_s": set_up - entered,
+        "restore_s": restored - set_up,
+        "first_step_s": running - restored,
+    }
