@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import time
+import uuid
 from pathlib import Path
 from typing import IO, Any
 
@@ -115,3 +116,8 @@ def _try_lock(file: IO[bytes], mode: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def unsaved_folder(run_path: str) -> Path:
+    """A new place on this machine for state that the run's storage has not taken."""
+    return home() / "unsaved" / f"{run_path.rpartition('/')[2]}-{uuid.uuid4().hex[:6]}"

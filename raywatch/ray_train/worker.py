@@ -20,21 +20,22 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.cuda_errors import is_ambiguous
 from raywatch.diagnose.evidence import Collective
 from raywatch.diagnose.phases import Phase
-from raywatch.messages.heartbeat import Watched, node_folder
+from raywatch.messages.heartbeat import Hello, Inside, Watched, node_folder
 from raywatch.messages.link import KnownFault, Link
+from raywatch.messages.reports import ReportTag
 from raywatch.node import nccl, progress, stacks
 from raywatch.ray_train import warmup
 from raywatch.ray_train.checkpoints import Resumption
 from raywatch.ray_train.rendezvous import RENDEZVOUS_FUNCTION, await_store
-from raywatch.ray_train.reporting import ReportTag, WatchedCalls
+from raywatch.ray_train.reporting import WatchedCalls
 from raywatch.ray_train.shipping import ShippedError, ShippedFunction
-from raywatch.supervisor.inspection import Inside
-from raywatch.supervisor.process import Hello
 from raywatch.worker import cuda_probe
 from raywatch.worker.collectives import recent_collectives
 from raywatch.worker.debugger.debugger import Debugger
 
 logger = logging.getLogger(__name__)
+
+_NO_FOLDER = "This node's folder in Ray's session directory cannot be made, so no state can be kept. Free its disk."
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,6 @@ class Cue:
 
     attempt: int
     function: ShippedFunction
-    holders: tuple[int, ...]
     resume: Any
     reported: Resumption
     stepped: bool
@@ -107,7 +107,8 @@ class WatchedWorker(RayTrainWorker):
         self._debugger = Debugger(self._on_pause, self._on_resume, settings.pause_limit_s, settings.post_mortem)
         self._pause_ends: threading.Timer | None = None
 
-    def warm(self) -> Hello:
+    def identify(self) -> Watched:
+        """Comes before the slow imports, so that the sentinel watches them."""
         settings = self._settings
         warmup.set_thread_count(settings.cpus)
         try:
@@ -117,12 +118,14 @@ class WatchedWorker(RayTrainWorker):
         except OSError as error:
             logger.warning("raywatch: this worker's progress cannot be watched (%s); training goes on", error)
         nccl.prepare(self._folder)
+        return Watched(os.getpid(), tuple(map(str, self.get_metadata().gpu_ids)), nccl.log_path())
+
+    def warm(self) -> Hello:
+        settings = self._settings
         warmup.import_torch()
         if settings.marker:
             self._storage_problem = check_reach(settings.storage.filesystem, settings.storage.path, settings.marker)
-        metadata = self.get_metadata()
-        watched = Watched(os.getpid(), tuple(map(str, metadata.gpu_ids)), nccl.log_path())
-        return Hello(watched, metadata, self._storage_problem, nccl.uses_gib(os.environ))
+        return Hello(self.get_metadata(), self._storage_problem, nccl.uses_gib(os.environ))
 
     def execute(self, fn: Callable, *fn_args: Any, **fn_kwargs: Any) -> Any:
         try:
@@ -147,17 +150,17 @@ class WatchedWorker(RayTrainWorker):
         self._calls = WatchedCalls(self._progress, cue.reported, self._ring)
         set_train_fn_utils(self._calls)
         context.get_context_callbacks().append(self._calls)
-        tracked = _TrackedProgress(self._progress, None if cue.stepped else self._storage_problem)
+        problem = None if cue.stepped else self._storage_problem
+        tracked = _TrackedProgress(self._progress, problem if self._folder else _NO_FOLDER)
         settings = self._settings
         link = Link(
             rank,
             context.get_world_size(),
-            rank in cue.holders,
             settings.storage,
             cue.resume,
             tracked,
             self._tell,
-            self._folder,
+            self._folder or Path(),  # Without one, `track` is refused.
             settings.on_non_finite,
         )
         attachment.attach(link)

@@ -8,20 +8,18 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from raywatch import _ray
-from raywatch.checkpoint.snapshot import Key
 from raywatch.cloud.presence import missing_watcher
 from raywatch.diagnose.evidence import Stack
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, node_folder
 from raywatch.node.knock import Knock, await_answers
-from raywatch.node.left import read_left
 from raywatch.node.progress import Position, read_position
+from raywatch.node.scratch import claims_of, delete_claimed
 from raywatch.node.stacks import read_stacks
 from raywatch.sentinel.gpu import Gpus
 from raywatch.sentinel.output import Follower
@@ -98,6 +96,8 @@ class Sentinel:
         last = Vitals(read_position(self._folder, pid) or Position(), output=ward.follower.read(final=True))
         ward.tree.close()
         ward.follower.close()
+        if claims := claims_of(self._folder, pid):  # They may be on a network disk that does not answer.
+            await asyncio.wait([asyncio.ensure_future(asyncio.to_thread(delete_claimed, claims))], timeout=timeout_s)
         for path in (*self._folder.glob(f"*[!0-9]{pid}"), *self._folder.glob(f"*[!0-9]{pid}.*")):
             path.unlink(missing_ok=True)
         return gone, last
@@ -106,10 +106,6 @@ class Sentinel:
         if pid not in self._wards:
             return ()
         return await asyncio.to_thread(read_stacks, pid, self._wards[pid].tree.children(), self._folder)
-
-    async def read_left(self, pid: int, key: Key) -> Any:
-        """What a worker left of its own state."""
-        return await asyncio.to_thread(read_left, self._folder, pid, key)
 
     async def reaches(self, peers: Sequence[tuple[str, int]]) -> list[bool]:
         with contextlib.ExitStack() as stack:

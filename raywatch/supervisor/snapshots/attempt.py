@@ -1,7 +1,6 @@
 """One attempt's snapshots: from the ranks' messages, or from a rescue, to complete ones."""
 
 import asyncio
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,7 +30,7 @@ class AttemptSnapshots:
         deadlines: Deadlines,
         on_round: Callable[["AttemptSnapshots", Round, Snapshot | None], None],
     ) -> None:
-        self.number, self.name, self.links = number, uuid.uuid4().hex[:6], links
+        self.number, self.name, self.links = number, f"{number:06x}", links
         self.nodes = {link.node for link in links}
         self.start = start.position if start else Position()
         self._inventory, self._deadlines, self._on_round = inventory, deadlines, on_round

@@ -1,14 +1,13 @@
 """The last resort for a run that ends with state which storage has not taken: the driver's own disk."""
 
 import asyncio
-import uuid
 from dataclasses import replace
 from typing import Any
 
 from pyarrow.fs import LocalFileSystem
 
 from raywatch.checkpoint.snapshot import Snapshot
-from raywatch.journal.registry import home
+from raywatch.journal.registry import unsaved_folder
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.waiting import now
 from raywatch.supervisor.snapshots.writer import CheckpointWriter
@@ -37,7 +36,7 @@ async def set_aside(
     """Writes the snapshot on the driver's `node`, in a folder like the run's own. Returns what to tell the user."""
     run_path = archive.storage.path.rstrip("/")
     problem = f"The state of step {snapshot.position.step:,} is not in storage: {writer.failure or 'it is silent'}."
-    folder = home() / "unsaved" / f"{run_path.rpartition('/')[2]}-{uuid.uuid4().hex[:6]}"
+    folder = unsaved_folder(run_path)
     local = archive.elsewhere(replace(archive.storage, filesystem=LocalFileSystem(), path=str(folder)))
     try:
         manifest = await writer.write(snapshot, "rescue", local, on=node)

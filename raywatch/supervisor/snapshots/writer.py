@@ -47,7 +47,7 @@ class CheckpointWriter:
         self.failure: str | None = None
         """Why the latest write failed, until one succeeds."""
         self.on_commit: Callable[[str, Mapping[str, Any]], None] = lambda path, metrics: None
-        """Hears of each new checkpoint, on a thread that may block."""
+        """Hears of each new checkpoint."""
         self.on_release: Callable[[], None] = lambda: None
         """The writer no longer needs a snapshot's shards."""
 
@@ -89,7 +89,7 @@ class CheckpointWriter:
 
     async def publish(self, manifest: Manifest) -> None:
         await self._archive.prune()
-        await self._archive.off_loop(self.on_commit, self._archive.folders.path(manifest.name), manifest.metrics or {})
+        self.on_commit(self._archive.folders.path(manifest.name), manifest.metrics or {})
 
     async def write(self, snapshot: Snapshot, attempt: str, archive: Archive, on: str | None = None) -> Manifest:
         """Raises if it fails, and then leaves nothing behind. `on` is the node that must write."""
