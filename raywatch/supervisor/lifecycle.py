@@ -64,7 +64,9 @@ class Lifecycle:
         self._understudies = Understudies(cluster, nodes, self._overview.take_output)
         self._seats = Seats(plan.demand, cluster, nodes, self._understudies.dismiss, self._secure)
         self._snapshots = snapshots = make_snapshots(self._places)
-        snapshots.writer.on_commit = lambda *new: tell(messages.Committed(*new, tuple(snapshots.kept())))
+        snapshots.writer.on_commit = lambda path, metrics: tell(
+            messages.Committed(path, metrics, tuple(snapshots.kept()))
+        )
         self._retry_policy, self._saves = (
             RetryPolicy(plan.allowance),
             Saves(announcer, clock, config.checkpoint_every_s),

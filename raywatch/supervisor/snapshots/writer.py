@@ -46,7 +46,7 @@ class CheckpointWriter:
         self.last_write_s: float | None = None
         self.failure: str | None = None
         """Why the latest write failed, until one succeeds."""
-        self.on_commit: Callable[[str, Mapping[str, Any]], None] = lambda path, metrics: None
+        self.on_commit: Callable[[str, Mapping[str, Any]], object] = lambda path, metrics: None
         """Hears of each new checkpoint."""
         self.on_release: Callable[[], None] = lambda: None
         """The writer no longer needs a snapshot's shards."""
