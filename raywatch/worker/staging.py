@@ -86,9 +86,9 @@ class Stager:
                 sums |= look(self._still, large, may_add=True, thorough=needed)
             arrangement, writer, weights = self._arrange(live, sums, count)
             blocks = arrangement.blocks
-            staged = Staged(
-                capture.position.key, own, (), None, tuple(each.size for each in blocks), 0.0, None, updated
-            )
+            # Only a rank that stores the layout looks at which of the large values change.
+            sizes = tuple(each.size for each in blocks) if 0 in parts or not capture.large else ()
+            staged = Staged(capture.position.key, own, (), None, sizes, 0.0, None, updated)
             if not parts:
                 return replace(staged, held=self._find_large(own, needed, deadline))
             moment = "-".join([self._link.resume.attempt, *map(str, map(int, (*staged.key, updated)))])

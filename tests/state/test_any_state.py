@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zlib
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from raywatch.checkpoint.folders import CheckpointFolders
+from raywatch.checkpoint.layout import SnapshotLayout
 from raywatch.checkpoint.tensors import byte_view
+from raywatch.store import loading
 from tests.state.harness import Fault, folder
 from tests.state.run import Run
 
@@ -236,8 +237,7 @@ def test_channels_last_under_a_fused_optimizer(tmp_path, optimizer):
 @pytest.mark.parametrize("optimizer", FUSED)
 def test_a_checkpoint_without_strides_gets_those_of_the_parameters(tmp_path, monkeypatch, optimizer):
     """As the first release wrote them."""
-    load = CheckpointFolders.load
-    monkeypatch.setattr(Store, "load", lambda *arguments: replace(load(*arguments), exact=None))
+    monkeypatch.setattr(loading, "SnapshotLayout", lambda objects, exact: SnapshotLayout(objects, None))
     agrees(partial(convolution, optimizer=optimizer), tmp_path)
 
 

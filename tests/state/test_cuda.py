@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from raywatch.checkpoint import side_stream as cuda
-from raywatch.checkpoint.tensors import HostCopy
+from raywatch.checkpoint.tensors import on_host
+from raywatch.worker import staging
 from raywatch.worker.objects.group import Group
 from raywatch.worker.objects.pickles import Dump, loads
+from raywatch.worker.samples import sample
 from tests.state.harness import Fault, ProcessCrew
 from tests.state.loops import Loop
 from tests.state.run import Run
@@ -22,9 +24,10 @@ def test_which_nccl_modes_hide_an_abort(monkeypatch, mode, unsafe):
 
 def test_the_actors_thread_takes_the_ranks_gpu_before_it_touches_cuda(storage, monkeypatch):
     """torch.cuda is played by a recorder of which thread has set which device."""
-    devices, copiers, copy = {}, [], Group.copy
+    devices, copiers, copy = {}, [], staging.copy_to_host
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: devices.update({threading.get_ident(): device}))
-    monkeypatch.setattr(Group, "copy", lambda *args: copiers.append(devices.get(threading.get_ident())) or copy(*args))
+    record = lambda: copiers.append(devices.get(threading.get_ident()))  # noqa: E731
+    monkeypatch.setattr(staging, "copy_to_host", lambda *arguments: record() or copy(*arguments))
     side = cuda.SideStream.__new__(cuda.SideStream)
     side._home, side._streams = torch.device("cuda", 3), {}
     monkeypatch.setattr(Group, "side", property(lambda self: side, lambda self, value: None), raising=False)
@@ -49,16 +52,18 @@ def test_copies_keep_values_whatever_the_layout():
     tensors = [image, image.to(memory_format=torch.channels_last), image[:, ::2], image.sum(), image[:0], large]
     side.drain()
     for tensor in tensors:
-        assert torch.equal(HostCopy(side, time.monotonic() + 60)(tensor).tensor(), tensor.cpu())
+        assert torch.equal(on_host(tensor, side, time.monotonic() + 60), tensor.cpu())
 
 
 @pytest.mark.gpu
 def test_a_busy_compute_stream_blocks_neither_the_copy_nor_the_deadline():
     side, weights = cuda.SideStream({torch.device("cuda", 0)}), torch.ones(1000, device="cuda")
     side.drain()
+    sample([weights], side, time.monotonic() + 60)  # as the first routine snapshot does
     torch.cuda._sleep(20_000_000_000)  # about ten seconds, in place of a stuck collective
     (busy,) = side.record()
-    assert HostCopy(side, time.monotonic() + 60)(weights).tensor().sum() == 1000
+    assert on_host(weights, side, time.monotonic() + 60).sum() == 1000
+    assert sample([weights], side, time.monotonic() + 60) == sample([torch.ones(1000)], None, 0)
     with pytest.raises(TimeoutError):
         cuda.wait_for(busy, time.monotonic() + 0.01)
     side.drain()
