@@ -165,10 +165,11 @@ def downtime(folder: Path) -> str:
         figures = [f"**{median(times):.1f}** / {max(times):.1f} (n={len(times)})"] if times else []
         return "; ".join(figures + failures(samples))
 
+    faults = [fault for fault in FAULTS if any(cell(folder, name, fault) for name in CONTENDERS)]
     rows = [
-        [each.title, *(summary(cell(folder, name, fault)) for fault in FAULTS)] for name, each in CONTENDERS.items()
+        [each.title, *(summary(cell(folder, name, fault)) for fault in faults)] for name, each in CONTENDERS.items()
     ]
-    text = table(["median / worst, in seconds", *FAULT_TITLES.values()], [row for row in rows if any(row[1:])])
+    text = measured(["median / worst, in seconds", *(FAULT_TITLES[fault] for fault in faults)], rows)
     text += origin(folder, "downtime")
     crowded = {s["contender"] for s in Results(folder, "downtime").samples(rehearsal=False) if s["parallel"] > 1}
     if crowded:
