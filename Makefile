@@ -6,18 +6,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/node_modules/.bin
-# One process for each of the two kinds of shared cluster, whose tests mostly wait, and one for the rest.
+# One process for each of the two kinds of shared cluster, whose tests mostly wait, and one that begins on the rest.
 PYTEST := pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 # Every worker process imports the package, and should not have to compile it first.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest image lint bench
+.PHONY: demo quick test test-newest image lint bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/raywatch demo
 
+quick: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m 'not ray and not slow' $(ARGS)
+
 test: $(VENV)/.dev
-	$(BIN)/$(PYTEST) $(ARGS)
+	$(BIN)/$(PYTEST) --durations 25 $(ARGS)
 
 # The tests that need no Ray cluster, on the newest Python that Ray supports and the newest of every package.
 test-newest: $(VENV)/.dev
@@ -36,7 +39,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.report
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

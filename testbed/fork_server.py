@@ -91,6 +91,17 @@ def _preload() -> dict[str, str | None]:
     return {name: before.get(name) for name in asked - _HARMLESS}
 
 
+def _split_library_path(env: dict[str, str], own: str | None) -> tuple[list[Path], dict[str, str | None]]:
+    """The stand-in libraries that a process has put before the server's search path, and its environment without them.
+
+    The search path is read as a process starts, so a fork has to load them by hand.
+    """
+    first, _, others = env.get("LD_LIBRARY_PATH", "").partition(os.pathsep)
+    if not first or others != (own or ""):
+        return [], {**env}
+    return sorted(Path(first).glob("lib*.so*")), {**env, "LD_LIBRARY_PATH": own}
+
+
 @dataclass
 class _Child:
     pid: int
@@ -140,7 +151,8 @@ class _Server:
             for descriptor in received:
                 stack.callback(os.close, descriptor)
             prefix, argv, env, folder, numbers = marshal.loads(message)
-            differing = [name for name, value in self._assumed.items() if env.get(name) != value]
+            libraries, rest = _split_library_path(env, self._assumed["LD_LIBRARY_PATH"])
+            differing = [name for name, value in self._assumed.items() if rest.get(name) != value]
             on_a_node = not os.path.samefile("/proc/self/ns/pid", f"/proc/{stand_in}/ns/pid")
             if differing or prefix != sys.prefix or not on_a_node or not forked.can_run(argv):
                 return None
@@ -150,7 +162,7 @@ class _Server:
                 stack.pop_all()
                 self._close_in_child()
                 files = dict(zip(numbers, received, strict=True))
-                return forked.Request(stand_in, connection, argv, env, folder, files)
+                return forked.Request(stand_in, connection, argv, env, folder, files, libraries)
             child = self._children[pid] = _Child(pid, stand_in, connection.dup())
             self._selector.register(child.connection, selectors.EVENT_READ, child)
             self._selector.register(_open_process(pid), selectors.EVENT_READ, child)

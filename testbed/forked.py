@@ -28,6 +28,7 @@ class Request:
     folder: str
     files: dict[int, int]
     """For each of the stand-in's descriptors, the copy that came here."""
+    libraries: list[Path]
 
 
 def prepare() -> None:
@@ -57,6 +58,8 @@ def run(request: Request) -> None:
     os.chdir(request.folder)
     _take_environment(request.env)
     setproctitle(" ".join(request.argv))
+    for library in request.libraries:
+        ctypes.CDLL(str(library))
     numpy.random.seed()
     torch.default_generator.seed()
     with request.connection:

@@ -51,6 +51,7 @@ class StandInNvml:
 
         flags = [f"-DCONTROL={json.dumps(str(self._control))}", f"-DXIDS={json.dumps(str(self._xids))}"]
         flags += ["-DOLD_DRIVER"] if old_driver else []
+        flags += ["-Wl,-soname,libnvidia-ml.so.1"]  # By this it is found in a process that the fork server has made.
         source = Path(__file__).with_suffix(".c")
         subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True)
         search = [str(folder), os.environ.get("LD_LIBRARY_PATH", "")]

@@ -10,6 +10,10 @@ from testbed.azure_container import AzureContainer, why_no_azurite
 from testbed.bucket import Bucket, why_no_bucket
 from testbed.fork_server import fork_server
 from testbed.google_bucket import GoogleBucket
+from tests.runs.harness import Run
+
+SLOW_FIXTURES = {"bucket", "azure_container", "browser"}
+"""Each starts a server or a browser."""
 
 
 def pytest_configure():
@@ -23,6 +27,14 @@ def quick_starts(request):
     wanted = any(item.get_closest_marker("ray") for item in request.session.items) and not why_no_namespaces()
     with fork_server() if wanted else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def end_drivers():
+    """A test that fails must not leave its run to hold the cluster."""
+    yield
+    while Run.launched:
+        Run.launched.pop().process.kill()
 
 
 @pytest.fixture(scope="session")
@@ -78,10 +90,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.namespaces)
         if "session_cluster" in fixtures or "local_ray" in fixtures:
             item.add_marker(pytest.mark.ray)
+        cases = item.callspec.id.split("-") if hasattr(item, "callspec") else ()  # may name a fixture
+        if SLOW_FIXTURES.intersection([*fixtures, *cases]) or getattr(
+            getattr(item, "obj", None), "is_hypothesis_test", False
+        ):
+            item.add_marker(pytest.mark.slow)
         # Each test process then keeps only the kind of cluster that it needs.
         shared = next((name for name in ("session_cluster", "local_ray") if name in fixtures), None)
-        item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
-        turns[item] = not shared, not item.get_closest_marker("ray")
+        grouped = item.get_closest_marker("xdist_group") is not None
+        if not grouped:
+            item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
+        turns[item] = not shared, grouped, not item.get_closest_marker("ray")
     items.sort(key=turns.get)  # The longest groups begin first.
 
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from testbed import Cluster, LocalRay, wait_until
+from tests.runs.harness import Run
 
 LISTEN = """
 import socket
@@ -80,6 +81,7 @@ class TestMachines:
         ]
         assert [route.split()[0] for route in a.run(["ip", "route"]).stdout.splitlines()] == ["192.0.2.0/24"]
 
+    @pytest.mark.slow
     def test_a_vanished_node_sends_no_reset_and_no_error(self, machines):
         a, b = machines.nodes
         talk = """
@@ -205,6 +207,11 @@ def check_leftovers(ray):
     assert any("ray::Holder" in line for line in found)
     driver.communicate("")
     wait_until(lambda: not ray.leftovers(), 120, "the driver's actor and group to go")
+
+
+def test_a_wait_fails_with_the_drivers_error_when_that_has_died(local_ray):
+    with pytest.raises(AssertionError, match=r"(?s)the driver ended, with status 1, before step 1.*no_such_job"):
+        Run(local_ray, "no_such_job").wait_for_step()
 
 
 def test_leftovers_are_found(local_ray):

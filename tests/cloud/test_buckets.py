@@ -66,6 +66,7 @@ def test_a_real_run_from_an_empty_bucket_to_its_model(local_ray, kind):
     assert not [name for name in found["files"] if name.endswith(".part")]
 
 
+@pytest.mark.slow
 def test_status_logs_and_panel_over_two_launches(cloud, folder):
     uri = cloud.uri(f"{folder}/r%C3%A9sum%C3%A9")
     filesystem, path = pafs.FileSystem.from_uri(uri)
@@ -135,6 +136,7 @@ def test_a_read_from_google_leaves_other_threads_running(google_bucket):
         assert reader.stdout.readline() == "content\n"
 
 
+@pytest.mark.slow
 def test_an_outage_at_google_is_an_error_and_no_long_wait(google_bucket, short_retries):
     google_bucket.refuse = lambda method, path: True
     with pytest.raises(RunNotFound, match="Could not read the run"):

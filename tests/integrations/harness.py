@@ -27,6 +27,7 @@ class Script(Run):
         argv = [sys.executable, "-m", f"tests.integrations.{module}", json.dumps(config)]
         with (self.folder / "output").open("w") as output:
             self.process = cluster.head.popen(argv, env, stdout=output, stderr=subprocess.STDOUT)
+        self.launched.append(self)
         threading.Thread(target=self._play, daemon=True).start()
 
 

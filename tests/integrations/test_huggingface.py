@@ -114,6 +114,7 @@ def alone(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("save_strategy", ["no", "epoch"])
+@pytest.mark.slow
 def test_resuming_from_any_checkpoint_gives_the_same_weights(alone, save_strategy):
     expected, saved = alone.train(save_strategy=save_strategy)[:2], list(alone.reports)
     assert [step for step, interim, _ in saved if interim] == [1, 2, 3, 4, 5]

@@ -51,6 +51,7 @@ def test_a_damaged_status_is_rebuilt_from_the_events(run, registry_home, change)
 
 
 @pytest.mark.parametrize("name", ["status.json", "heartbeat.json", "entry.json", "*.json.gz"])
+@pytest.mark.slow
 def test_no_value_of_any_field_gives_a_traceback(run, registry_home, name):
     [path] = (registry_home if name == "entry.json" else run.path).rglob(name)
     pack, unpack = (gzip.compress, gzip.decompress) if name.endswith(".gz") else (bytes, bytes)

@@ -61,6 +61,7 @@ def test_a_killed_controller_is_lost_at_once_and_its_run_can_go_on(controller, t
     assert (status["step"], status["attempt"]) == (10, 2) and status["totals"]["wall_s"] < 1000
 
 
+@pytest.mark.slow
 def test_from_another_machine_the_heartbeat_decides(controller, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYWATCH_HOME", str(tmp_path / "elsewhere"))
     monkeypatch.setattr(reader, "WATCH_WRITER_S", 120)

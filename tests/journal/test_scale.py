@@ -31,6 +31,7 @@ def stored_note(run):
     return notes and notes[-1]["message"]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_week_with_a_fault_every_five_minutes(tmp_path):
     run = SimulatedRun(tmp_path / "run", workers=8, ago_s=7 * 86400, step_s=1.0)
     sizes = []

@@ -122,6 +122,7 @@ def test_any_function_that_can_take_an_incident_is_accepted(hook):
     assert raywatch.WatchConfig(on_incident=hook).on_incident is hook
 
 
+@pytest.mark.slow
 def test_a_warm_worker_has_imported_what_ray_trains_calls_need():
     code = """
 import contextlib, sys, ray.train

@@ -14,11 +14,3 @@ def faultless(local_ray):
 @pytest.fixture
 def weights(faultless):
     return faultless.value()
-
-
-@pytest.fixture(autouse=True)
-def end_drivers():
-    """A test that fails must not leave its run to hold the cluster."""
-    yield
-    while Run.launched:
-        Run.launched.pop().process.kill()

@@ -65,9 +65,9 @@ class Run:
 
     def wait(self, condition, what):
         def met():
-            ended = self.process.poll() is not None
+            code = self.process.poll()
             value = condition()
-            assert value or not ended, f"the run ended before {what}:\n{self.output}"
+            assert value or code is None, f"the driver ended, with status {code}, before {what}:\n{self.output}"
             return value
 
         try:

@@ -10,6 +10,9 @@ from tests.runs import faults, jobs
 from tests.runs.faults import Fault
 from tests.runs.harness import Run, assert_nothing_left
 
+# They wait for deadlines for four minutes, so they get a Ray of their own and the other tests do not queue behind them.
+pytestmark = pytest.mark.xdist_group("hangs")
+
 
 def line_of(module, comment):
     number = next(n for n, line in enumerate(inspect.getsource(module).splitlines(), 1) if line.endswith(comment))

@@ -125,6 +125,7 @@ def test_storage_that_cannot_be_written_fails_before_any_machine_is_asked_for(lo
 
 
 @pytest.mark.skipif(bool(why_no_bucket()), reason=str(why_no_bucket()))
+@pytest.mark.slow
 def test_the_probe_of_an_s3_bucket_deletes_its_own_files_and_no_others():
     with Bucket() as bucket:
         files.write(bucket.filesystem(), f"{bucket.name}/runs/mine/model.pt", b"weights")

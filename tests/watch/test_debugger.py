@@ -325,6 +325,7 @@ def test_a_second_client_is_turned_away(looping):
 
 
 @pytest.mark.parametrize("running", [False, True])
+@pytest.mark.slow
 def test_a_killed_client_lets_the_run_go_on(rank, running):
     client = rank.start(LOOP, client_silence_s=2).wait_for_file().attach()
     ask(client, f"break {rank.line('# the call')}, False")
@@ -336,6 +337,7 @@ def test_a_killed_client_lets_the_run_go_on(rank, running):
     assert rank.finish() == UNHARMED
 
 
+@pytest.mark.slow
 def test_a_forgotten_prompt_is_kept_alive_until_the_limit(rank):
     client = rank.start(LOOP, limit_s=4, client_silence_s=3).wait_for_file().attach()
     code, output = ending(client)
@@ -343,6 +345,7 @@ def test_a_forgotten_prompt_is_kept_alive_until_the_limit(rank):
     assert rank.finish() == UNHARMED
 
 
+@pytest.mark.slow
 def test_an_endless_command_ends_at_the_limit(rank):
     rank.start(LOOP, limit_s=2).wait_for_file()
     code, output = rank.pipe(b"!exec('while True: time.sleep(0.01)')\n")
@@ -358,6 +361,7 @@ def test_the_client_says_when_the_rank_is_gone(looping):
 
 
 @pytest.mark.parametrize("library", ["CDLL", "PyDLL"], ids=["in native code", "holding the GIL"])
+@pytest.mark.slow
 def test_a_stuck_rank_gets_its_stacks_printed_and_is_not_stopped_later(rank, library):
     job = f"""
     def train():
