@@ -40,6 +40,10 @@ class Outbox:
     def put(self, staged: Staged) -> None:
         entry = _Entry(staged)
         with self._changed:
+            # An empty share of the same boundary would end the supervisor's round before this one came.
+            last = self._waiting[-1].staged if self._waiting and self._waiting[-1].release is None else None
+            if last is not None and last.key == staged.key and not last.held and not last.save:
+                self._waiting.pop()
             self._waiting.append(entry)
         if sum(shard.size for shard in staged.held) > INLINE_BYTES:
             self._checker.submit(self._check, entry)

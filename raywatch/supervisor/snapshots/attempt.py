@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raywatch.checkpoint.plan import is_complete
-from raywatch.checkpoint.snapshot import Key, Position, Shard, Snapshot
+from raywatch.checkpoint.plan import Inventory, is_complete
+from raywatch.checkpoint.snapshot import Key, Own, Position, Shard, Snapshot
 from raywatch.messages.snapshots import Save, Saved, Staged
 from raywatch.supervisor.snapshots.inventory import ShardInventory
 from raywatch.supervisor.snapshots.ranks import RankStates
@@ -29,14 +29,18 @@ class AttemptSnapshots:
         emit: Callable[..., None],
         deadlines: Deadlines,
         on_round: Callable[["AttemptSnapshots", Round, Snapshot | None], None],
+        on_stand_in: Callable[["AttemptSnapshots", Snapshot], None],
     ) -> None:
         self.number, self.name, self.links = number, f"{number:06x}", links
         self.nodes = {link.node for link in links}
         self.start = start.position if start else Position()
         self._inventory, self._deadlines, self._on_round = inventory, deadlines, on_round
+        self._on_stand_in = on_stand_in
         self.rounds = Rounds(links, budget)
         self._ranks = RankStates(links, start, inventory, emit, deadlines)
         self._closing: list[Round] = []
+        self._rescued: Round | None = None
+        """The round that a rescue is closing."""
         self._closer: asyncio.Task[None] | None = None
         self._released: set[tuple[Key, Save | None]] = set()
         self._rescuing = False
@@ -52,7 +56,8 @@ class AttemptSnapshots:
     def shards(self) -> set[Shard]:
         """Those that must not be dropped yet."""
         final = self.final.shards if isinstance(self.final, Snapshot) else ()
-        return self.rounds.shards.union(self._ranks.shards, final, *(each.shards for each in self._closing))
+        closing = filter(None, (*self._closing, self._rescued))
+        return self.rounds.shards.union(self._ranks.shards, final, *(each.shards for each in closing))
 
     def receive(self, rank: int, message: Any) -> None:
         if not isinstance(message, Staged):
@@ -120,16 +125,23 @@ class AttemptSnapshots:
         return None
 
     async def _close_rescued(self, each: Round, rescuer: Rescuer) -> Snapshot | None:
-        self._closing.append(each)
+        self._rescued = each
         try:
             given = {rank: share.own for rank, share in each.shares.items()}
             owns = await self._ranks.after_fault(each.key, given, sorted(rescuer.standings))
             # A rank that has only just answered is on a live node, whatever the last heartbeat said.
             view = self._inventory.view(also={self.links[rank].node for rank in rescuer.standings})
-            whole = (replace(found, ranks=owns) for found in each.candidates()) if owns else ()
-            return next((found for found in whole if is_complete(found.shards, view)), None)
+            return self._choose(each, owns, view) if owns else None
         finally:
-            self._closing.remove(each)
+            self._rescued = None
+
+    def _choose(self, each: Round, owns: dict[int, Own], view: Inventory) -> Snapshot | None:
+        """The first complete description. One from another node stands in for it until its layout has a mirror."""
+        whole = (replace(found, ranks=owns) for found in each.candidates())
+        complete = [found for found in whole if is_complete(found.shards, view)]
+        if other := next((found for found in complete if found.layout != complete[0].layout), None):
+            self._on_stand_in(self, other)
+        return next(iter(complete), None)
 
     async def _close_all(self) -> None:
         while self._closing:
@@ -147,8 +159,7 @@ class AttemptSnapshots:
             if owns := await self._ranks.while_training(candidates[0].position, given, lambda: not self.trains):
                 await self._inventory.refresh()  # The snapshot before it is about to be dropped.
                 view = self._inventory.view(also=self.nodes if self.trains else ())
-                whole = (replace(found, ranks=owns) for found in candidates)
-                snapshot = next((found for found in whole if is_complete(found.shards, view)), None)
+                snapshot = self._choose(each, owns, view)
         elif each.shows_drift(self.rounds.deal):
             self.rounds.deal_whole()
         if each.save is Save.FINAL:

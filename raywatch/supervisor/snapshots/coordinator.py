@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from raywatch.checkpoint import settings
 from raywatch.checkpoint.folders import Manifest
-from raywatch.checkpoint.plan import RestorePlan, is_complete, plan_restore
+from raywatch.checkpoint.plan import RestorePlan, find_holders, is_complete, plan_restore
 from raywatch.checkpoint.snapshot import Key, Position, Snapshot
 from raywatch.checkpoint.storage import Storage
+from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.words import duration
 from raywatch.messages.link import KnownFault
 from raywatch.messages.snapshots import Hello, LoopEnded, Restored, Resume, Save, Say
-from raywatch.messages.stores import Stores
+from raywatch.messages.stores import StoreLost, Stores
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.attempt import AttemptSnapshots
 from raywatch.supervisor.snapshots.inventory import Places, ShardInventory
@@ -65,9 +66,11 @@ class Snapshots:
         self._archive = Archive(storage, settings.describe(config), emit, in_thread, deadlines.storage_s)
         self.writer = CheckpointWriter(self._archive, self._inventory, emit, deadlines)
         self._kept = KeptSnapshots(self._inventory, self._drop_unused)
-        self.writer.on_release = self._drop_unused
+        self.writer.on_release, self._inventory.on_restart = self._drop_unused, self._deliver_again
         self._notes = Notes(emit)
         self._attempt: AttemptSnapshots | None = None
+        self._restoring: Snapshot | None = None
+        """What the attempt starts from, until it has taken a step."""
         self._newest_start = -1
         self._step_s: float | None = None
         self._save_due = self._rescue_due = math.inf
@@ -161,6 +164,7 @@ class Snapshots:
             self.writer.saved_at = now()
         under_way = attempt.trains and step > attempt.start.step
         if under_way:
+            self._restoring = None
             self._kept.forget_fallback()
         self._tend_stores(attempt)
         self._kept.mirror(attempt.nodes if attempt.trains else ())
@@ -301,11 +305,20 @@ class Snapshots:
     async def _load(self, node: str, manifest: Manifest) -> Snapshot:
         storage, folder = self._archive.storage, self._archive.folders.path(manifest.name)
         timeout_s = self._deadlines.for_storage(manifest.size)
-        return await self._inventory.call(node, lambda store: store.load(storage, folder, manifest), timeout_s)
+        try:
+            return await self._inventory.call(node, lambda store: store.load(storage, folder, manifest), timeout_s)
+        except StoreLost as error:
+            message = f"the state of step {manifest.position.step:,} did not reach rank 0's node: {error}"
+            raise KnownFault(message, Cause.NETWORK, lasting=False) from None
+
+    def _deliver_again(self, node: str) -> None:
+        """A worker may be waiting for what its store held. A shard that no other node has fails it at once."""
+        if self._restoring and self._attempt and self._attempt.trains and node in self._attempt.nodes:
+            self._kept.deliver({node: find_holders(self._restoring.shards, self._inventory.view())})
 
     def _install(self, number: int, ranks: Sequence[RankLink], plan: RestorePlan | None) -> Resume:
-        start = plan.snapshot if plan else None
-        parts = self._budget, self._inventory, self._emit, self._deadlines, self._on_round
+        self._restoring = start = plan.snapshot if plan else None
+        parts = self._budget, self._inventory, self._emit, self._deadlines, self._on_round, self._on_stand_in
         before, self._attempt = self._attempt, AttemptSnapshots(number, ranks, start, *parts)
         if before is not None:
             self._attempt.rounds.learn_from(before.rounds)
@@ -340,6 +353,10 @@ class Snapshots:
         if closed.flaw and snapshot is None and all(share.finite for share in closed.shares.values()):
             self.writer.failure = closed.flaw
         self._drop_unused()
+
+    def _on_stand_in(self, attempt: AttemptSnapshots, snapshot: Snapshot) -> None:
+        if attempt is self._attempt:
+            self._kept.add(snapshot)
 
     def _on_written(self, attempt: AttemptSnapshots, closed: Round) -> None:
         attempt.release(closed)

@@ -34,6 +34,9 @@ class ShardInventory:
         self._stores, self.places, self._deadlines = stores, places, deadlines
         self._held: dict[str, set[str]] = {}
         """Has every node whose store was started."""
+        self._links: dict[str, StoreLink] = {}
+        self.on_restart: Callable[[str], None] = lambda node: None
+        """That node's store has died, and an empty one takes its place."""
         self._reported: set[str] = set()
         """Only these may be dropped: a store also holds shards that a worker has not told of yet."""
         self._prepared: dict[str, Sequence[int]] = {}
@@ -67,7 +70,7 @@ class ShardInventory:
             for node, names in self._held.items():
                 if here := sorted(names & surplus):
                     names -= surplus
-                    self._stores.at(node).drop(here)
+                    self._link(node).drop(here)
 
     async def sweep(self, used: Collection[str], wanted: set[str], next_used: Collection[str]) -> None:
         """Frees what the last attempt's workers never reported, before the next attempt's workers come."""
@@ -82,10 +85,8 @@ class ShardInventory:
     def tend(self, training: Collection[str], sizes: Sequence[int], needed: Callable[[str], bool]) -> None:
         """Keeps a store on each node with a seat, and ends the others. A spare's gets ready for `sizes`."""
         places, time = self.places(), now()
-        for node in sorted(places.seated & places.live):
-            if node not in self._held:
-                self._held[node] = set()
-                self._stores.at(node)
+        for node in sorted(places.seated.union(training) & places.live):
+            self._link(node)
             wanted = () if node in training else sizes
             if wanted != self._prepared.get(node, ()):
                 self._prepared[node] = wanted
@@ -99,7 +100,7 @@ class ShardInventory:
                 self.end(node)
 
     def end(self, node: str) -> None:
-        for each in (self._held, self._prepared, self._live_at):
+        for each in (self._held, self._links, self._prepared, self._live_at):
             each.pop(node, None)
         self._stores.end(node)
 
@@ -112,7 +113,7 @@ class ShardInventory:
         self._held.setdefault(node, set())
 
         async def ask() -> T:
-            return await request(self._stores.at(node))
+            return await request(self._link(node))
 
         answer, began = start_task(ask()), now()
         live_at = began
@@ -128,6 +129,15 @@ class ShardInventory:
             self._held[node].clear()
             self._prepared.pop(node, None)
         return answer.result()
+
+    def _link(self, node: str) -> StoreLink:
+        link, held = self._stores.at(node), self._held.setdefault(node, set())
+        if self._links.setdefault(node, link) is not link:
+            self._links[node] = link
+            held.clear()
+            self._prepared.pop(node, None)
+            self.on_restart(node)
+        return link
 
     async def refresh(self, also: Collection[str] = ()) -> None:
         """Forgets what the stores no longer hold. One that is only slow is believed to hold all that it did."""
