@@ -13,6 +13,7 @@ from unittest import mock
 
 from pyarrow.fs import LocalFileSystem
 from raywatch.supervisor.snapshots.keeper import Keeper
+from raywatch.supervisor.supervisor import Plan, Supervisor
 
 from benchmarks.results import Results, parser
 from benchmarks.simulated import SimulatedCluster
@@ -23,7 +24,6 @@ from raywatch.journal.objects import encode
 from raywatch.journal.reader import find_run
 from raywatch.supervisor.announcer import Announcer
 from raywatch.supervisor.seats import Demand
-from raywatch.supervisor.supervisor import Plan, Supervisor
 
 FAULTS_A_DAY = 48
 

@@ -18,6 +18,3 @@ def import_quickly(*modules: str) -> None:
             gc.unfreeze()
         if collecting:
             gc.enable()
-
-
-import_quickly("ray.train")

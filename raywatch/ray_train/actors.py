@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import ray
 from ray.train import PreemptionInfo
 
-from raywatch.messages.heartbeat import Watched
+from raywatch.messages.heartbeat import Hello, Watched
 from raywatch.messages.lifecycle import Noticed
 from raywatch.ray_train.errors import read_error
 from raywatch.ray_train.waiting import bridge
+from raywatch.ray_train.worker import Settings
 from raywatch.supervisor.cluster import StartError
+from raywatch.supervisor.timing import start_task
 
 
 class WorkerHandle(NamedTuple):
@@ -71,6 +73,9 @@ class RaySentinel(RayActor):
     def signal(self, pid: int, number: int) -> object:
         return self._send("signal", pid, number)
 
+    def hurry(self, pid: int) -> object:
+        return self._send("hurry", pid)
+
     def stacks(self, pid: int) -> asyncio.Future[Any]:
         return self.call("stacks", pid)
 
@@ -82,12 +87,13 @@ class RaySentinel(RayActor):
 
 
 class RayWorker(RayActor):
-    def __init__(self, orders: Executor, create: Callable[[], Any], group: "Future[Any]", bundle: int) -> None:
+    def __init__(
+        self, orders: Executor, create: Callable[[], Any], settings: Settings, group: "Future[Any]", bundle: int
+    ) -> None:
         super().__init__(orders, create)
         self._group, self._bundle = group, bundle
-        self.started, self.warmed = (
-            bridge(self._send(method), lambda error: StartError(read_error(error))) for method in ("identify", "warm")
-        )
+        self.started = bridge(self._send("identify"), _start_error)
+        self.warmed: asyncio.Future[Hello] = start_task(self._warm(settings))
 
     @property
     def handle(self) -> WorkerHandle:
@@ -104,3 +110,12 @@ class RayWorker(RayActor):
 
     def collectives(self) -> asyncio.Future[Any]:
         return self.call("collectives")
+
+    async def _warm(self, settings: Settings) -> Hello:
+        await self.started  # Only then, or an import that freezes the process could hold back its pid.
+        self._send("load")
+        return await bridge(self._send("warm", settings), _start_error)
+
+
+def _start_error(error: BaseException) -> StartError:
+    return StartError(read_error(error))

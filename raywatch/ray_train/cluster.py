@@ -17,6 +17,7 @@ from raywatch.journal.metrics import Metrics
 from raywatch.messages.heartbeat import Hello
 from raywatch.node.knock import Knock
 from raywatch.ray_train.actors import RaySentinel, RayWorker
+from raywatch.ray_train.understudy import shell_for
 from raywatch.ray_train.waiting import bridge, in_thread
 from raywatch.ray_train.worker import Settings, WatchedWorker
 from raywatch.sentinel.sentinel import Sentinel, group_prefix
@@ -46,7 +47,7 @@ class RayCluster:
         self._worker_class = ray.remote(
             runtime_env=WorkerGroup._get_worker_runtime_env(runtime_env),
             **bundle_to_remote_args(halves if self.shares_seat else accelerators),
-        )(WatchedWorker)
+        )(shell_for(WatchedWorker))
 
     def time(self) -> float:
         return time.time()
@@ -104,14 +105,15 @@ class RayCluster:
         arguments = self._settings.run_id, self._controller_id
         return RaySentinel(self._orders, lambda: _SentinelActor.options(**options).remote(*arguments))
 
-    def start_worker(self, group: int, bundle: int) -> RayWorker:
-        created = self._groups[group]
+    def start_worker(self, group: int, bundle: int, background: bool = False) -> RayWorker:
+        created, settings = self._groups[group], self._settings
 
         def create() -> Any:
             strategy = PlacementGroupSchedulingStrategy(created.result(), bundle)
-            return self._worker_class.options(scheduling_strategy=strategy).remote(self._settings)
+            placed = self._worker_class.options(scheduling_strategy=strategy)
+            return placed.remote(settings.run_id, settings.cpus, background)
 
-        return RayWorker(self._orders, create, created, bundle)
+        return RayWorker(self._orders, create, settings, created, bundle)
 
     def rank_order(self, hellos: Sequence[Hello]) -> list[int]:
         workers = [Worker(None, hello.metadata, {}) for hello in hellos]

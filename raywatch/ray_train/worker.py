@@ -1,7 +1,6 @@
-"""The worker actor. It starts as an understudy, and runs the training function at most once."""
+"""The worker inside an `Understudy` actor. It runs the training function at most once."""
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.cuda_errors import is_ambiguous
 from raywatch.diagnose.evidence import Collective
 from raywatch.diagnose.phases import Phase
-from raywatch.messages.heartbeat import Hello, Inside, Watched, node_folder
+from raywatch.messages.heartbeat import Hello, Inside
 from raywatch.messages.link import KnownFault, Link
 from raywatch.messages.reports import ReportTag
 from raywatch.node import nccl, progress, stacks
@@ -32,8 +31,6 @@ from raywatch.ray_train.shipping import ShippedError, ShippedFunction
 from raywatch.worker import cuda_probe
 from raywatch.worker.collectives import recent_collectives
 from raywatch.worker.debugger.debugger import Debugger
-
-logger = logging.getLogger(__name__)
 
 _NO_FOLDER = "This node's folder in Ray's session directory cannot be made, so no state can be kept. Free its disk."
 
@@ -94,31 +91,16 @@ class _TrackedProgress:
 
 
 class WatchedWorker(RayTrainWorker):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, own_progress: progress.Progress, folder: Path | None) -> None:
         super().__init__()
-        self._settings = settings
-        self._progress = progress.Progress()
+        self._settings, self._progress, self._folder = settings, own_progress, folder
         self._storage_problem: str | None = None
-        self._folder: Path | None = None
         self._calls: WatchedCalls | None = None
         self._failure: ShippedError | None = None
         self._had_finished = False
         self._tell: Callable[[Any], None] = lambda message: None
         self._debugger = Debugger(self._on_pause, self._on_resume, settings.pause_limit_s, settings.post_mortem)
         self._pause_ends: threading.Timer | None = None
-
-    def identify(self) -> Watched:
-        """Comes before the slow imports, so that the sentinel watches them."""
-        settings = self._settings
-        warmup.set_thread_count(settings.cpus)
-        try:
-            self._folder = folder = node_folder(settings.run_id)
-            self._progress = progress.publish(folder, os.getpid())
-            stacks.allow(folder)
-        except OSError as error:
-            logger.warning("raywatch: this worker's progress cannot be watched (%s); training goes on", error)
-        nccl.prepare(self._folder)
-        return Watched(os.getpid(), tuple(map(str, self.get_metadata().gpu_ids)), nccl.log_path())
 
     def warm(self) -> Hello:
         settings = self._settings

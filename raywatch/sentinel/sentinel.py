@@ -17,6 +17,7 @@ from raywatch.cloud.presence import missing_watcher
 from raywatch.diagnose.evidence import Stack
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.heartbeat import INTERVAL_S, Heartbeat, Vitals, Watched, node_folder
+from raywatch.node import priority
 from raywatch.node.knock import Knock, await_answers
 from raywatch.node.progress import Position, read_position
 from raywatch.node.scratch import claims_of, delete_claimed
@@ -117,6 +118,10 @@ class Sentinel:
         """For drills. It reaches only a worker of this run."""
         if pid in self._wards and self._wards[pid].tree.exit() is None:
             os.kill(pid, number)
+
+    async def hurry(self, pid: int) -> None:
+        if pid in self._wards and self._wards[pid].tree.exit() is None:
+            priority.restore(pid)
 
     async def close(self) -> None:
         await asyncio.gather(*(self.stop(pid, 5) for pid in list(self._wards)))

@@ -68,6 +68,9 @@ class Sentinel(Protocol):
 
     def signal(self, pid: int, number: int) -> object: ...
 
+    def hurry(self, pid: int) -> object:
+        """Gives an understudy that imports in the background its ordinary priority."""
+
     def stacks(self, pid: int) -> Future[tuple[Stack, ...]]: ...
 
     def reaches(self, peers: Sequence[tuple[str, int]]) -> Future[list[bool]]:
@@ -150,7 +153,8 @@ class Cluster(Protocol):
 
     def start_sentinel(self, node_id: str) -> Sentinel: ...
 
-    def start_worker(self, group: int, bundle: int) -> Worker: ...
+    def start_worker(self, group: int, bundle: int, background: bool = False) -> Worker:
+        """In the `background`, it imports with only the CPU time that others leave."""
 
     def rank_order(self, hellos: Sequence[Hello]) -> list[int]:
         """The indices of `hellos` in the order of Ray Train's ranks."""

@@ -14,15 +14,17 @@ _GONE_WITHIN_S, _STARTED_WITHIN_S = 30.0, 5.0
 class Process:
     """What each tick asks of all processes is worked out in `hear`, since a pass over thousands of vitals is slow."""
 
-    def __init__(self, actor: Worker, node: Node, nodes: Nodes) -> None:
+    def __init__(self, actor: Worker, node: Node, nodes: Nodes, background: bool = False) -> None:
         self.actor, self.node, self._nodes = actor, node, nodes
+        self.background_since = nodes.clock.now() if background else None
+        """Set while it has to give way to training."""
         self.watched: Watched | None = None
         self.hello: Hello | None = None
         self.pid: int | None = None
         self.hear(Vitals(), 0.0)
         self.label: tuple[int, int] | None = None
         """Its attempt and rank, once it has been promoted."""
-        self.warming = start_task(self._warm())
+        self.warming = start_task(self._warm(background))
 
     @property
     def broken(self) -> bool:
@@ -41,6 +43,11 @@ class Process:
         self.stopped = activity is not None and self.pid in activity.stopped
         self.paused = position.paused or (activity is not None and activity.traced)
         self.ailing_gpus = tuple(gpu for gpu in vitals.gpus if gpu.fault or gpu.restart or gpu.notes or gpu.throttling)
+
+    def hurry(self) -> None:
+        if self.background_since is not None and self.pid and self.node.sentinel:
+            self.node.sentinel.hurry(self.pid)
+        self.background_since = None
 
     async def await_start(self) -> None:
         """Ray prints a crash report for an actor that is ended while it is being created."""
@@ -65,8 +72,11 @@ class Process:
             self.hear(Vitals(last.position, exit=self.vitals.exit), self._nodes.clock.now())
         return gone, last.output
 
-    async def _warm(self) -> None:
+    async def _warm(self, background: bool) -> None:
         self.watched = watched = await self.actor.started
         self.pid = watched.pid
         self._nodes.watch(self.node, watched)
+        if background and self.background_since is None and self.node.sentinel:  # It was hurried while it started.
+            self.node.sentinel.hurry(self.pid)
         self.hello = await self.actor.warmed
+        self.background_since = None

@@ -11,6 +11,8 @@ from raywatch.supervisor.process import Process
 from raywatch.supervisor.timing import spawn
 
 _RETRY_AFTER_S = 10.0
+_BACKGROUND_S = 15.0
+"""On a node with no CPU time to spare, an understudy in the background would never become warm."""
 _WAVE_S = 3.0
 """The longest that one wave of understudies holds up the next."""
 
@@ -27,8 +29,10 @@ class Understudies:
 
     def refill(self, seats: list[Seat], gently: bool) -> None:
         """Give each seat an understudy. `gently` is for a run that trains, and must not be slowed."""
-        empty = []
+        empty, overdue = [], self._clock.now() - (_BACKGROUND_S if gently else 0)
         for seat in seats:
+            if seat.understudy and (since := seat.understudy.background_since) is not None and since <= overdue:
+                seat.understudy.hurry()
             if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.ailing_gpus):
                 seat.retired = True
                 self._nodes.retire(seat.node)
@@ -41,7 +45,7 @@ class Understudies:
         if not empty or self._clock.now() - self._failed_at < _RETRY_AFTER_S:
             return
         for seat in self._next_wave(empty, seats) if gently else empty:
-            seat.understudy = self._start(seat)
+            seat.understudy = self._start(seat, background=gently)
 
     def _next_wave(self, empty: list[Seat], seats: list[Seat]) -> list[Seat]:
         """Until Ray has created a process, it outranks the workers on the CPU. So half of the seats go first."""
@@ -61,6 +65,7 @@ class Understudies:
         if seat.understudy is not None and seat.understudy.broken:
             self.dismiss(seat)
         seat.worker, seat.understudy = seat.understudy or self._start(seat), None
+        seat.worker.hurry()
         return seat.worker
 
     def dismiss(self, seat: Seat) -> "asyncio.Task[None]":
@@ -89,8 +94,9 @@ class Understudies:
             seat.retired = True  # Something there still holds the GPU's memory.
         seat.worker = None
 
-    def _start(self, seat: Seat) -> Process:
-        process = Process(self._cluster.start_worker(seat.group, seat.index), seat.node, self._nodes)
+    def _start(self, seat: Seat, background: bool = False) -> Process:
+        actor = self._cluster.start_worker(seat.group, seat.index, background)
+        process = Process(actor, seat.node, self._nodes, background)
         self._by_node.setdefault(seat.node, []).append(process)
         return process
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pyarrow.fs as pafs
 
 from raywatch.diagnose.causes import Cause
-from raywatch.journal.incident import Incident
+from raywatch.journal.incident import DOWNTIME_PARTS, Incident
 from raywatch.journal.writer import Journal
 
 STACKS = """rank 3 (192.0.2.12)
@@ -99,7 +99,10 @@ class SimulatedRun:
         self.wait(downtime_s)
         self.step -= redone
         self.start_attempt()
-        self.journal.incident(replace(incident, downtime_s=downtime_s, steps_redone=redone, resumed_step=self.step))
+        shares = zip(DOWNTIME_PARTS, (0.7, 0.02, 0.1, 0.12, 0.01, 0.05), strict=True)
+        split = {part: round(share * downtime_s, 3) for part, share in shares}
+        closed = replace(incident, downtime_s=downtime_s, downtime_split=split)
+        self.journal.incident(replace(closed, steps_redone=redone, resumed_step=self.step))
 
     def end(self, state="finished", message=""):
         self.journal.emit("run_ended", state=state, message=message)

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import ray.cloudpickle
 from ray.train.torch import config as torch_config
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.train_fn_utils import DistributedTrainFnUtils
@@ -16,7 +17,8 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 import raywatch
 from raywatch import _ray
 from raywatch.ray_train.shipping import ShippedError, ShippedFunction
-from raywatch.ray_train.worker import RENDEZVOUS_FUNCTION
+from raywatch.ray_train.understudy import shell_for
+from raywatch.ray_train.worker import RENDEZVOUS_FUNCTION, WatchedWorker
 from tests.private_ray import private_imports
 from tests.runs.faults import AwkwardError
 
@@ -65,6 +67,13 @@ def test_another_ray_is_refused():
 def test_the_sentinel_imports_neither_torch_nor_ray_train():
     code = "import sys, raywatch.sentinel.sentinel; print([name in sys.modules for name in ('torch', 'ray.train')])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[False, False]"
+
+
+def test_a_worker_actor_loads_without_torch_and_ray_train():
+    """Its sentinel hears of it only once it has loaded."""
+    shell = ray.cloudpickle.dumps(shell_for(WatchedWorker))
+    code = "import pickle, sys; shell = pickle.load(sys.stdin.buffer); print({'torch', 'ray.train'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], input=shell).strip() == b"set()"
 
 
 def test_private_imports_are_found():

@@ -22,6 +22,11 @@ def test_crashes_cost_no_step_and_each_report_is_heard_once(local_ray, faultless
     assert run.lines("reports") == faultless.lines("reports")
     assert [incident["id"] for incident in run.lines("incidents")] == [1, 2, 3]
     assert run.output.count("training again after") == 3
+    assert run.output.count("your set-up") == 3
+    for incident in run.incidents:
+        split = incident["downtime_split"]
+        assert sum(split.values()) == pytest.approx(incident["downtime_s"], abs=1e-6)
+        assert min(split.values()) >= 0 and min(split["start_s"], split["setup_s"], split["first_step_s"]) > 0
     assert len(run.lines("exceptions")) == 3
     assert_nothing_left(local_ray)
 

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 
 from tests.runs import faults, jobs
 from tests.runs.faults import Fault
@@ -48,6 +49,15 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
     assert "SIGSTOP" in freeze["summary"]
     assert any("sentinel" in warning for warning in run.warnings)
     assert_nothing_left(local_ray)
+
+
+def test_a_worker_that_freezes_while_it_imports_does_not_wait_for_the_startup_timeout(local_ray):
+    frozen = local_ray.shared / "frozen"
+    hook = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "tests.runs.frozen_import.install", "FROZEN": str(frozen)}
+    run = Run(local_ray, "untracked", workers=1, config={"epochs": 1}, worker_env=hook)
+    run.value()
+    (incident,) = run.incidents
+    assert frozen.exists() and "froze during start-up: its process is stopped (SIGSTOP)" in incident["summary"]
 
 
 def test_an_idle_wait_that_comes_back_costs_one_restart_only(local_ray):

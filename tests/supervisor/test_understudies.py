@@ -22,7 +22,7 @@ class Theatre:
         self.understudies = Understudies(self, SimpleNamespace(clock=self.clock), print)
         self._started = []
 
-    def start_worker(self, group, bundle):
+    def start_worker(self, group, bundle, background):
         self._started.append(bundle)
         return UnstartedWorker()
 

@@ -58,6 +58,7 @@ def test_it_follows_a_run_from_before_its_start_until_the_server_goes(page, tmp_
         page.locator("#timeline .fault text", has_text="hang").click()
         stacks = page.locator(".incident pre", has_text="data.py:88 in __getitem__")
         expect(stacks).to_be_visible()
+        expect(page.get_by_text("detection 7.8 s · rescue 0.22 s")).to_be_visible()
 
         run.fault(action="wait")
         run.journal.emit("state", state="waiting", detail="6 of 8 GPUs")

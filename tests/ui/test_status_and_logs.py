@@ -37,6 +37,7 @@ def test_a_run_live_and_ended(tmp_path):
     text = shows("12,792", "status", "resnet")
     for part in ("resnet  running for 2", "99.7%", "hang (restart, 11.2 s down", "(ranks 0-7)", "19/22 GiB"):
         assert part in text
+    assert "detection 7.8 s, rescue 0.22 s" in text
     run.end("failed", "out of luck")
     assert "ago: out of luck" in raywatch("status", run.path)
     assert raywatch("status").splitlines()[1].split()[:2] == ["resnet", "failed"]
