@@ -82,7 +82,7 @@ def test_steps_are_redone_only_where_no_survivor_is_clean(loop):
     for point, source, redone in [
         (("top", 1, 0), None, 0),
         (("forward", 1, 2), "rescue", 0),
-        (("forward", 1, last), "rescue", 0),
+        (("forward", 1, last), "snapshot", 0),
         (("update", 1, 1), "rescue", 0),
         (("update", 1, last), "snapshot", 1),
         (("evaluation", 1, None), "snapshot", 1),
