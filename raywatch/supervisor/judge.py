@@ -96,6 +96,10 @@ class AttemptJudge:
         attempt, limit_s = self.attempt, self._config.startup_timeout_s
         if attempt.stage is Stage.TRAINING or attempt.clock.now() - attempt.began_at < limit_s:
             return None
+        if attempt.stage is Stage.JOINING and not attempt.handed_over:
+            summary = f"the run's checkpoints could not be read from storage within {limit_s:g} s"
+            advice = "Check the storage. If reading a checkpoint takes longer, raise WatchConfig.startup_timeout_s."
+            return Verdict(Cause.STORAGE, Remedy.RESTART, (), summary, (summary,), advice)
         late = tuple(rank for rank, worker in enumerate(attempt.workers) if not worker.warm)
         summary = f"the workers did not start within {limit_s:g} s"
         advice = "If their runtime environment takes longer to install, raise WatchConfig.startup_timeout_s."

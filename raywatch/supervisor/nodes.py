@@ -33,6 +33,8 @@ class Node:
         self.cut_off_from: Node | None = None
         self.doubted = False
         """The last knock got no answer."""
+        self.given_up = False
+        """Its present silence has counted as a loss. That stands, also if the run then allows longer ones."""
         self.heard_at = self.answered_at = self.needed_at = self.knocked_at = now
         self.knocks: dict[Knock, float] = {}
         """Those without an answer so far, and when each was made."""
@@ -51,7 +53,7 @@ class Node:
         for knock, made_at in list(self.knocks.items()):
             answer = knock.answer()
             if answer:
-                self.answered_at, self.doubted, self.gone = now, False, None
+                self.answered_at, self.doubted, self.given_up, self.gone = now, False, False, None
             elif answer is False:
                 self.gone, self.doubted = self.gone or f"Ray has stopped on {self.address}", True
             elif now - made_at >= _ANSWER_S and max(self.heard_at, self.answered_at) <= made_at:
@@ -94,7 +96,8 @@ class Nodes:
         return self._nodes.get(node_id)
 
     def is_lost(self, node: Node) -> bool:
-        return node.gone is not None or (node.doubted and is_lost(node.view(self.clock.now()), self.silence_s))
+        node.given_up = node.doubted and (node.given_up or is_lost(node.view(self.clock.now()), self.silence_s))
+        return node.gone is not None or node.given_up
 
     def is_quiet(self, node: Node) -> bool:
         return node.doubted and self.clock.now() - node.heard_at > QUIET_S
@@ -238,7 +241,7 @@ class Nodes:
         if beat.exception():
             node.beat_due_at = self.clock.now() + 2  # Time for the knocks to show whether the whole node has gone.
             return
-        node.heard_at, node.doubted = self.clock.now(), False
+        node.heard_at, node.doubted, node.given_up = self.clock.now(), False, False
         node.clock_offsets_s.append(beat.result().wall_clock_s - self.clock.wall())
         try:
             self._on_heartbeat(node, beat.result())

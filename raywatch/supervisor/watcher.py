@@ -74,7 +74,8 @@ class Watcher:
 
     def _decide(self, judge: AttemptJudge, staying: list[Seat], has_spare: bool) -> Verdict | None:
         run, attempt, saves, policy = self._run, judge.attempt, self._run.saves, self._run.retry_policy
-        tracked = run.snapshots.tracked or attempt.tracked
+        # The heartbeat says it too: the ranks' first messages may be lost, and they will soon need their stores.
+        tracked = run.snapshots.tracked = run.snapshots.tracked or attempt.tracked
         verdict = judge.judge(tracked, has_spare)
         run.nodes.silence_s = judge.limits.silence_s
         run.nodes.stalled = judge.stall.noticed or attempt.stage is Stage.WARMING
