@@ -1,0 +1,447 @@
+"""What must hold in every run. Each is checked at every event that could break it, against what really happened."""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from raywatch.checkpoint.folders import MANIFEST
+from raywatch.checkpoint.snapshot import Key, Position, Snapshot
+from raywatch.diagnose.causes import Cause
+from raywatch.diagnose.retries import FRUITLESS_ATTEMPTS
+from raywatch.journal.incident import Incident
+from raywatch.messages.reports import ReportTag
+from raywatch.messages.snapshots import Save, Staged
+from raywatch.supervisor.states import ENDS, State
+from testbed.simulator.faults import CAUSES, Fired
+from testbed.simulator.machines import Machine
+from testbed.simulator.tracked import own_state
+from testbed.simulator.weights import Weights
+
+if TYPE_CHECKING:
+    from testbed.simulator.rank import Rank
+    from testbed.simulator.ray_train import Attempt
+    from testbed.simulator.world import World
+
+Moment = tuple[Key, bool]
+"""As `Snapshot.moment`."""
+
+_START: Moment = Position().key, False
+_LOOK_EVERY_S = 1.0
+_RECOVERS_WITHIN_S = 60.0
+"""Besides the run's own timeouts."""
+_LOSS_NOTICED_WITHIN_S, _ASKED_EVERY_S = 7.0, 5.0
+_LEAST_OVERDUE_S = 10.0
+_ENDING = (State.RESCUING, State.CLEARING)
+_TAKES_NODES = ("node_vanishes", "node_shuts_down", "all_nodes_vanish")
+_LOSES_SHARDS = ("store_dies", "node_vanishes", "node_shuts_down", "node_goes_silent", "all_nodes_vanish", "notice")
+_SURVIVED = ("crash", "error", "freeze", "hang", "gpu_fault", "node_vanishes", "node_shuts_down", "node_goes_silent")
+
+
+class Invariant(Enum):
+    ONE_ATTEMPT_ONE_WRITER = "at most one attempt trains and one writer writes; an earlier attempt changes nothing"
+    RESUMES_FROM_THE_NEWEST = "a run resumes from the newest complete snapshot, and never from a mix of steps"
+    SNAPSHOT_KEPT_UNTIL_REPLACED = "a complete snapshot is not overwritten until a newer one is complete"
+    ONLY_RETENTION_DELETES = "only retention deletes a checkpoint, and only after a newer one is whole"
+    LAST_COPY_IS_SAVED = "a node with the only copy of the newest snapshot is not given back before that is safe"
+    ONE_INCIDENT_FOR_EACH_FAULT = "every fault becomes one incident with its own cause, and the run trains again"
+    REPORTS_ARRIVE_ONCE = "every report reaches the callbacks and the result exactly once"
+    CHECKPOINT_IS_FRESH = "the newest checkpoint is no older than three intervals, or an open incident says why"
+    STATES_HAVE_DEADLINES = "every state but WAITING and TRAINING has a deadline, and heartbeats are judged in all"
+    HEALTHY_RUN_IS_LEFT_ALONE = "a run is restarted only for a fault, or to grow"
+    ENDS_CLEANLY = "raywatch meets no error of its own, and leaves no process and no seat behind"
+
+
+class Violation(AssertionError):
+    def __init__(self, invariant: Invariant, what: str) -> None:
+        super().__init__(f"{invariant.name} ({invariant.value}): {what}")
+        self.invariant = invariant
+
+
+@dataclass
+class Checkpoint:
+    folder: str
+    key: Key
+    weights: Weights
+    score: float | None
+    damaged: bool = False
+    passed_over: bool = False
+    """The run has found it damaged."""
+
+
+@dataclass
+class _Told:
+    """What the supervisor has been told of one snapshot."""
+
+    ranks: set[int] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
+    described: list[Snapshot] = field(default_factory=list)
+    whole: list[Snapshot] = field(default_factory=list)
+    """Those that it must take to be complete. It may also make do with fewer shares, or with late ones."""
+
+
+class Invariants:
+    def __init__(self, world: "World") -> None:
+        self._world, self._loop, self._scenario = world, world.loop, world.scenario
+        self.checkpoints: dict[str, Checkpoint] = {}
+        """Those in storage, the oldest first."""
+        self.history = [Weights()]
+        """The weights after each step, as far as the run has not gone back on them."""
+        self._told: dict[Moment, _Told] = {}
+        self._set_aside = _START
+        self._serial = self._faults_told = 0
+        self._writes: dict[asyncio.Future, str] = {}
+        self._called_back: Counter[tuple[int, int]] = Counter()
+        self._launch_called_back: set[tuple[int, int]] = set()
+        self._charted: set[int] = set()
+        self._state_since = self._moved_at = self._ended_at = 0.0
+        self._unsaved_since: float | None = None
+        self._write_began_at = self._write_s = 0.0
+        self._silent_since: dict[Machine, float] = {}
+        self._loop.call_later(_LOOK_EVERY_S, self._look)
+
+    def require(self, holds: object, invariant: Invariant, what: str) -> None:
+        if not holds:
+            self._world.trace(f"BROKEN: {what}")
+            self._loop.fail(Violation(invariant, what))
+
+    # Training.
+
+    def resumed(self, attempt: "Attempt") -> None:
+        start, newest = attempt.resume.snapshot, self._newest(surely=True)
+        moment = start.moment if start else _START
+        what = f"attempt {attempt.number} starts from {moment}, though {newest} is complete"
+        self.require(moment >= newest, Invariant.RESUMES_FROM_THE_NEWEST, what)
+        step = moment[0][0] + moment[1] if self._scenario.job.tracked else attempt.reported_weights.step
+        self._check_survivor(attempt, len(self.history) - 1 - step)
+        del self.history[step + 1 :]
+        self._told = {each: told for each, told in self._told.items() if each <= moment}
+        if start:
+            self._told[moment] = _Told(described=[start], whole=[start])
+        if step <= self._stored_step() + 1:
+            self._unsaved_since = None
+        elif self._unsaved_since:  # The restart has had its own incident.
+            self._unsaved_since += self._loop.now - self._moved_at
+
+    def read_shards(self, snapshot: Snapshot, found: list[Weights | None]) -> Weights:
+        values = sorted({each for each in found if each})
+        right = len(values) == 1 and values[0].step == snapshot.position.step + snapshot.updated
+        self.require(right, Invariant.RESUMES_FROM_THE_NEWEST, f"the shards of {snapshot.moment} hold {values}")
+        return values[0]
+
+    def read_own(self, rank: int, snapshot: Snapshot) -> None:
+        if (own := snapshot.ranks.get(rank)) and own.state:
+            right = own.state == own_state(rank, own.older.step if own.older else snapshot.position.step)
+            what = f"rank {rank} gets the own state of {own.state.decode()} at step {snapshot.position.step}"
+            self.require(right, Invariant.RESUMES_FROM_THE_NEWEST, what)
+
+    def restored(self, rank: "Rank") -> None:
+        if rank.attempt is self._world.attempts[-1]:
+            what = f"{rank} starts from weights that the run never had, or has gone back on: {rank.weights}"
+            self.require(self._is_history(rank.weights), Invariant.RESUMES_FROM_THE_NEWEST, what)
+
+    def ranks_met(self, weights: list[Weights]) -> None:
+        self.require(len(set(weights)) == 1, Invariant.RESUMES_FROM_THE_NEWEST, "the ranks have different weights")
+
+    def updated(self, rank: "Rank", before: Weights) -> None:
+        if rank.attempt.number < self._world.latest_attempt:
+            # Nothing can stop an attempt that is all on one silent node.
+            self.require(not rank.worker.machine.connected, Invariant.ONE_ATTEMPT_ONE_WRITER, f"{rank} still trains")
+        elif rank.weights.step == len(self.history):
+            self.history.append(rank.weights)
+            self._moved_at = self._loop.now
+            self._check_checkpoint_age(rank.weights.step)
+
+    @contextlib.contextmanager
+    def changing_nothing(self, message: Any) -> Iterator[None]:
+        before = self._loop.count_scheduled(), self._world.journal.entries
+        yield
+        what = f"a {type(message).__name__} of attempt {message.attempt}, which is over, was acted on"
+        self.require(
+            before == (self._loop.count_scheduled(), self._world.journal.entries),
+            Invariant.ONE_ATTEMPT_ONE_WRITER,
+            what,
+        )
+
+    # Snapshots.
+
+    def told(self, rank: "Rank", share: Staged, rescued: bool = False) -> None:
+        """A snapshot is complete once every rank's share has arrived in time, or once a rescue has all its parts."""
+        if rank.attempt.number < self._world.latest_attempt or share.save is Save.FINAL:
+            return
+        state, told = self._world.launch.state, self._told.setdefault((share.key, share.updated), _Told())
+        told.described += [share.snapshot] if share.snapshot else []
+        in_time = state is State.TRAINING and len(self.history) - 1 <= share.key[0] + 2
+        if in_time or (rescued and state is State.RESCUING):
+            told.ranks.add(rank.number)
+            told.names.update(shard.name for shard in share.held)
+            if rescued or len(told.ranks) == len(rank.attempt.ranks):
+                told.whole = [each for each in told.described if told.names.issuperset(one.name for one in each.shards)]
+
+    @contextlib.contextmanager
+    def overwriting(self) -> Iterator[None]:
+        before = self._newest(surely=True)
+        yield
+        after = self._newest(surely=False)
+        what = f"the snapshot of {before} was dropped, and the newest is now of {after}"
+        self.require(after >= before, Invariant.SNAPSHOT_KEPT_UNTIL_REPLACED, what)
+
+    @contextlib.contextmanager
+    def giving_back(self, machine: Machine) -> Iterator[None]:
+        before = self._newest(surely=True, storable=True)
+        yield
+        after = max(self._newest(surely=False), self._set_aside)
+        what = f"{machine} was given up with the only copy of {before}, and the newest is now of {after}"
+        self.require(after >= before, Invariant.LAST_COPY_IS_SAVED, what)
+
+    def set_aside(self, snapshot: Snapshot) -> None:
+        self._set_aside = snapshot.moment
+
+    def _newest(self, surely: bool, storable: bool = False) -> Moment:
+        """The newest complete snapshot. Unless `surely`, a store counts whose loss the supervisor cannot know yet."""
+        attempt = self._world.launch.lifecycle.attempt
+        returned = attempt is not None and attempt.returned is not None  # Until then, no final checkpoint counts.
+        stored = (each.key for each in self.checkpoints.values() if not each.damaged and (returned or not each.key[3]))
+        newest = max(stored, default=_START[0]), False
+        moments = sorted((each for each in self._told if each > newest and not (storable and each[1])), reverse=True)
+        live, names = self._world.launch.places().live if moments else (), set()
+        for machine in self._world.machines if moments else ():
+            if (store := machine.store) and not store.known_dead:
+                signs = machine.answers, machine.id in live
+                if (all(signs) and store.alive) if surely else any(signs):
+                    names |= store.shards.keys() - store.doomed
+        for moment in moments:
+            snapshots = self._told[moment].whole if surely else self._told[moment].described
+            if any(names.issuperset(shard.name for shard in each.shards) for each in snapshots):
+                return moment
+        return newest
+
+    def _is_history(self, weights: Weights) -> bool:
+        return weights.step < len(self.history) and self.history[weights.step] == weights
+
+    def _check_survivor(self, attempt: "Attempt", redone: int) -> None:
+        """After a single fault that leaves a rank on another node, only an epoch's last step may have to be redone."""
+        fired, attempts = self._world.faults.fired, self._world.attempts
+        if not self._scenario.job.tracked or len(fired) != 1 or len(attempts) < 2 or len(set(attempts[-2].nodes)) < 2:
+            return
+        if fired[0].fault.kind in (*_SURVIVED, "notice", "ctrl_c", "node_joins", "cut"):
+            what = f"attempt {attempt.number} redoes {redone} steps, though a rank survived"
+            self.require(redone <= 1, Invariant.RESUMES_FROM_THE_NEWEST, what)
+
+    # Checkpoints.
+
+    def writing(self, folder: str, written: asyncio.Future) -> None:
+        self._writes = {future: each for future, each in self._writes.items() if not future.done()}
+        self.require(
+            set(self._writes.values()) <= {folder},
+            Invariant.ONE_ATTEMPT_ONE_WRITER,
+            "two checkpoints are written at once",
+        )
+        if not self._writes:
+            self._write_began_at = self._loop.now
+        self._writes[written] = folder
+
+    def committed(self, folder: str) -> None:
+        manifest = json.loads(self._world.bucket.objects[f"{folder}/{MANIFEST}"])
+        key, weights = Position(**manifest["position"]).key, self._world.bucket.contents(folder).weights
+        self._world.trace(f"checkpoint of {key}")
+        self.require(
+            manifest["serial"] > self._serial, Invariant.ONE_ATTEMPT_ONE_WRITER, "checkpoints are out of order"
+        )
+        what = f"the checkpoint of {key} holds steps that the run has gone back on"
+        self.require(key[3] or self._is_history(weights), Invariant.ONE_ATTEMPT_ONE_WRITER, what)
+        self.checkpoints[folder] = Checkpoint(folder, key, weights, (manifest["metrics"] or {}).get("score"))
+        self._serial, self._unsaved_since = manifest["serial"], None
+        oldest = min(each.key for each in self.checkpoints.values())
+        self._told = {moment: told for moment, told in self._told.items() if moment[0] >= oldest}
+        self._write_s = self._loop.now - self._write_began_at
+
+    def passed_over(self, folder: str) -> None:
+        self.checkpoints[folder].passed_over = True
+
+    def deleting(self, folder: str) -> None:
+        if folder not in self.checkpoints:
+            return
+        order, rule = list(self.checkpoints), Invariant.ONLY_RETENTION_DELETES
+        gone = self.checkpoints.pop(folder)
+        left = [each for each in self.checkpoints.values() if not each.passed_over]
+        newer = [each for each in left if order.index(each.folder) > order.index(folder)]
+        what = f"the checkpoint of {gone.key} was deleted"
+        self.require(newer, rule, f"{what}, and no newer one is whole")
+        self.require(not gone.passed_over or len(self._world.launches) > 1, rule, f"{what} after it was passed over")
+        if gone.key[3]:
+            return  # A fault came before every rank had returned, so the run went back and it never counted.
+        if not self._scenario.job.scored:
+            self.require(len(newer) >= self._scenario.keep, rule, f"{what}, which leaves only {len(newer)} newer")
+        elif gone.score is not None:
+            best = max((each.score for each in left if each.score is not None), default=-1)
+            self.require(best >= gone.score, rule, f"{what}, though it had the best score")
+
+    def _stored_step(self) -> int:
+        return max((each.key[0] for each in self.checkpoints.values() if not each.passed_over), default=0)
+
+    def _check_checkpoint_age(self, step: int) -> None:
+        """Where a write takes longer than the interval, that is the interval."""
+        job, now = self._scenario.job, self._loop.now
+        if not job.tracked or step <= self._stored_step() + 1:
+            return
+        self._unsaved_since = self._unsaved_since or now
+        interval_s = max(self._scenario.config.checkpoint_every_s, self._write_s + 2 * job.step_s * job.slowest)
+        if now - self._unsaved_since > max(3 * interval_s, _LEAST_OVERDUE_S) + 2:
+            said = any(each.downtime_s is None for each in self._world.incidents)
+            what = f"steps have been unsaved for {now - self._unsaved_since:.0f} s, and no incident is open"
+            self.require(said, Invariant.CHECKPOINT_IS_FRESH, what)
+
+    # Reports.
+
+    def charted(self, step: int) -> None:
+        self._charted.add(step)
+
+    def called_back(self, tag: ReportTag) -> None:
+        """An untracked function redoes what it had not saved, as under Ray Train. So does any in a later launch."""
+        key, rule = tag[:2], Invariant.REPORTS_ARRIVE_ONCE
+        may_repeat = tag.in_loop and not self._scenario.job.tracked
+        self.require(may_repeat or key not in self._launch_called_back, rule, f"the report {key} came twice")
+        self.require(tag.step in self._charted, rule, f"the report {key} did not reach the journal")
+        self._launch_called_back.add(key)
+        self._called_back[key] += 1
+
+    def reported(self, tag: ReportTag) -> None:
+        """A rank has returned from `report`."""
+        self.require(tag[:2] in self._called_back, Invariant.REPORTS_ARRIVE_ONCE, f"the report {tag[:2]} was lost")
+
+    # Incidents and states.
+
+    def incident(self, incident: Incident, before: Incident | None) -> None:
+        if before is not None or (incident.cause is Cause.STORAGE and incident.action in ("warn", "wait")):
+            return
+        if incident.action == "resize" and not incident.ranks:
+            grows = len(self._world.attempts[-1].ranks) < self._scenario.most
+            return self.require(grows, Invariant.HEALTHY_RUN_IS_LEFT_ALONE, "it restarts to grow, and cannot")
+        fired = self._world.faults.fired
+        self.require(fired, Invariant.HEALTHY_RUN_IS_LEFT_ALONE, incident.summary)
+        fitting = [each for each in fired if self._explains(each, incident)]
+        what = f"no fault is left to explain this {incident.cause}: {incident.summary}"
+        self.require(fitting, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, what)
+        if fitting:
+            min(fitting, key=lambda each: (each.ends != incident.attempt, each.incidents)).incidents += 1
+
+    def entered(self, state: State) -> None:
+        lifecycle, self._state_since = self._world.launch.lifecycle, self._loop.now
+        timed = state in (State.WAITING, State.TRAINING, *ENDS) or lifecycle.deadline_s is not None
+        self.require(timed, Invariant.STATES_HAVE_DEADLINES, f"{state.name} has no deadline")
+        if state is State.WAITING and lifecycle.attempt:
+            number = lifecycle.attempt.number
+            opened = any(each.attempt == number and each.action != "warn" for each in self._world.incidents)
+            self.require(opened, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, f"attempt {number} has ended with no incident")
+
+    async def ended(self) -> None:
+        """A launch is over."""
+        world, launch = self._world, self._world.launch
+        self._check_own_errors()
+        if launch.state is State.FINISHED:
+            self._check_result()
+        elif launch.state is State.FAILED and not launch.outcome.unsaved:
+            troubles = sum(bool(CAUSES[each.fault.kind]) or each.incidents for each in world.faults.fired)
+            justified = troubles >= FRUITLESS_ATTEMPTS or self._scenario.allowance != type(self._scenario.allowance)()
+            self.require(justified, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, "the run has given up")
+        if launch.outcome.unsaved:
+            excused = any(each.fault.kind in ("full_storage", *_LOSES_SHARDS, "cut") for each in world.faults.fired)
+            self.require(excused, Invariant.LAST_COPY_IS_SAVED, launch.outcome.unsaved)
+        await asyncio.sleep(0.05)
+        processes = [
+            each for machine in world.machines if machine.answers for each in machine.processes() if each.alive
+        ]
+        self.require(not processes, Invariant.ENDS_CLEANLY, f"still running: {processes}")
+        self.require(not world.scheduler.groups, Invariant.ENDS_CLEANLY, "a placement group is left")
+        self._told, self._launch_called_back, self._unsaved_since = {}, set(), None
+        self._moved_at = self._ended_at = self._loop.now
+
+    def _explains(self, fired: Fired, incident: Incident) -> bool:
+        kind = fired.fault.kind
+        if fired.incidents >= max(len(fired.machines), 1):
+            return False
+        if incident.cause is Cause.NETWORK and "did not reach" in incident.summary:
+            return kind in (*_LOSES_SHARDS, "cut")
+        if incident.cause is Cause.NETWORK and "did not finish the rendezvous" in incident.summary and kind == "hang":
+            return True  # From outside, a rank that hangs in there looks like the others.
+        preempted = incident.cause is Cause.PREEMPTION and any(each.leaves_at for each in fired.machines)
+        return incident.cause in CAUSES[kind] or (preempted and bool(CAUSES[kind]))
+
+    def _check_faults_are_told(self) -> None:
+        """A lost node that holds nothing up is only worth a note. Faults that end one attempt share its incident."""
+        world, rule = self._world, Invariant.ONE_INCIDENT_FOR_EACH_FAULT
+        while self._faults_told < len(world.faults.fired):
+            fired = world.faults.fired[self._faults_told]
+            if self._loop.now < fired.at + _LOSS_NOTICED_WITHIN_S or world.launch.state in _ENDING:
+                return
+            self._faults_told += 1
+            kind, lifecycle = fired.fault.kind, world.launch.lifecycle
+            if fired.at < self._ended_at or self._scenario.config.heartbeat_timeout_s:
+                continue
+            if fired.ends and kind != "hang":
+                goes_on = lifecycle.attempt.number == fired.ends and lifecycle.state is not State.WAITING
+                self.require(not goes_on, rule, f"attempt {fired.ends} goes on after the {kind}")
+            for machine in fired.seated if kind in _TAKES_NODES else ():
+                names = re.compile(rf"{re.escape(machine.info.address)}\b").search
+                notes = [note for note in world.journal.notes if names(note)]
+                lost = (each for each in world.incidents if each.cause is Cause.NODE_LOST)
+                told = [each for each in lost if any(map(names, (each.summary, *each.evidence)))]
+                shared = any(each.attempt == fired.ends for each in world.incidents) or machine.leaves_at
+                earlier = any(machine in each.machines for each in world.faults.fired if each.at < fired.at)
+                right = len(notes + told) == 1 or earlier or (shared and not notes + told)
+                self.require(right, rule, f"the loss of {machine} is told {len(notes + told)} times")
+
+    def _check_own_errors(self) -> None:
+        for key, message in self._world.journal.warnings.items():
+            self.require(not key.startswith(("internal", "heartbeat")), Invariant.ENDS_CLEANLY, message)
+
+    def _check_result(self) -> None:
+        job, outcome, last = self._scenario.job, self._world.launch.outcome, self.history[-1]
+        every = range(job.report_every, last.step + 1, job.report_every) if job.report_every else ()
+        epochs = range(job.steps_per_epoch, last.step + 1, job.steps_per_epoch)
+        lost = {*((step - 1, 1) for step in every), *((step, 0) for step in epochs)} - self._called_back.keys()
+        self.require(not lost, Invariant.REPORTS_ARRIVE_ONCE, f"these reports were lost: {sorted(lost)}")
+        unclosed = [each.summary for each in self._world.incidents if each.downtime_s is None]
+        stopped = len(self._world.launches) > 1
+        self.require(stopped or not unclosed, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, f"never closed: {unclosed}")
+        if job.tracked:
+            stored = self.checkpoints.get(outcome.checkpoint)
+            saved = stored and stored.key[3] and stored.weights == last
+            self.require(saved, Invariant.LAST_COPY_IS_SAVED, "the run has succeeded, and its last weights are nowhere")
+            what = f"the run's result is {outcome.result}"
+            self.require(outcome.result and outcome.result[1] == last, Invariant.REPORTS_ARRIVE_ONCE, what)
+
+    def _look(self) -> None:
+        """For what is broken by the passing of time."""
+        world, now, config, job = self._world, self._loop.now, self._scenario.config, self._scenario.job
+        launch, rule = world.launch, Invariant.STATES_HAVE_DEADLINES
+        self._loop.call_later(_LOOK_EVERY_S, self._look)
+        if launch.state in ENDS:
+            return self.require(now - self._state_since < 30, rule, "the run has ended, and does not close")
+        self._check_own_errors()
+        self._check_faults_are_told()
+        limit_s = launch.lifecycle.deadline_s
+        self.require(
+            limit_s is None or now - self._state_since <= limit_s + 1, rule, f"{launch.state} outlasts its deadline"
+        )
+        # A second hang at one step gets ten times as long as the first.
+        patience_s = _RECOVERS_WITHIN_S + min(10 * config.startup_timeout_s, 1000) + job.evaluation_s
+        stuck = now - max(self._moved_at, world.faults.calm_at) > patience_s
+        self.require(
+            not stuck, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, "the faults are over, and the run does not train"
+        )
+        for machine in world.machines[1:]:
+            if machine.answers:
+                self._silent_since.pop(machine, None)
+                sentinel = machine.sentinel
+                unasked = sentinel and sentinel.alive and now - max(sentinel.asked_at, machine.back_at) > _ASKED_EVERY_S
+                self.require(not unasked, rule, "a sentinel is not asked for heartbeats")
+            elif machine.listed and now - self._silent_since.setdefault(machine, now) > _LOSS_NOTICED_WITHIN_S:
+                unnoticed = machine.id in launch.places().seated and config.heartbeat_timeout_s is None
+                self.require(not unnoticed, rule, f"{machine} has gone, and the run counts on its seats")
