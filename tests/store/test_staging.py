@@ -213,12 +213,12 @@ def test_a_restore_lets_go_of_the_shards_and_the_second_one_takes_no_memory(node
 def test_an_update_is_put_back_without_the_ranks_own_state(nodes):
     rank = Rank(nodes, "a").train()
     before = rank.capture()
-    snapshot = rank.train().snapshot(capture=before, updated=True)
+    snapshot = rank.snapshot(capture=before._replace(reading=rank.train().capture().reading), updated=True)
     new = Rank(nodes, "a").restore(snapshot)
     values, group = restore.open_snapshot(new.link, snapshot), new.objects["optimizer"].param_groups[0]
     new.train()
     group["lr"] = 0.5
-    restore.restore_update(new.group, values)
+    restore.restore_update(new.group, values, "optimizer")
     assert snapshot.updated and new.objects["optimizer"].param_groups[0] is group and group["lr"] == 0.5
     assert_same(new.state()["optimizer"], rank.state()["optimizer"])
     assert_same(list(new.objects["model"].parameters()), list(rank.objects["model"].parameters()))
