@@ -11,8 +11,8 @@ from raywatch.supervisor.process import Process
 from raywatch.supervisor.timing import spawn
 
 _RETRY_AFTER_S = 10.0
-_BACKGROUND_S = 15.0
-"""On a node with no CPU time to spare, an understudy in the background would never become warm."""
+_BACKGROUND_S, _SPARE_BACKGROUND_S = 15.0, 5.0
+"""On a busy node, an understudy in the background would never become warm. A move may be waiting for a spare's."""
 _WAVE_S = 3.0
 """The longest that one wave of understudies holds up the next."""
 
@@ -29,10 +29,12 @@ class Understudies:
 
     def refill(self, seats: list[Seat], gently: bool) -> None:
         """Give each seat an understudy. `gently` is for a run that trains, and must not be slowed."""
-        empty, overdue = [], self._clock.now() - (_BACKGROUND_S if gently else 0)
+        empty = []
         for seat in seats:
-            if seat.understudy and (since := seat.understudy.background_since) is not None and since <= overdue:
-                seat.understudy.hurry()
+            if seat.understudy and (since := seat.understudy.background_since) is not None:
+                longest_s = 0.0 if not gently else _BACKGROUND_S if seat.worker else _SPARE_BACKGROUND_S
+                if self._clock.now() - since >= longest_s:
+                    seat.understudy.hurry()
             if seat.worker is None and seat.understudy and any(gpu.fault for gpu in seat.understudy.ailing_gpus):
                 seat.retired = True
                 self._nodes.retire(seat.node)

@@ -80,7 +80,9 @@ class SimulatedCluster:
         return removed
 
     async def others_wait(self) -> bool:
-        return await asyncio.sleep(_HEAD_S, False)
+        own = set(self._groups.values())
+        waiting = [number for number, group in self._scheduler.groups.items() if not group.placed]
+        return await asyncio.sleep(_HEAD_S, not own.issuperset(waiting))
 
     def start_sentinel(self, node_id: str) -> Sentinel:
         machine = self._world.by_id[node_id]

@@ -53,6 +53,21 @@ def test_beside_training_half_of_the_seats_start_an_understudy_at_a_time(workers
     asyncio.run(play())
 
 
+@pytest.mark.parametrize(
+    ("waited_s", "gently", "hurried"), [(4, True, []), (5, True, [1]), (15, True, [0, 1]), (0, False, [0, 1])]
+)
+def test_understudies_give_way_to_training_but_not_for_long_nor_when_a_fault_is_near(waited_s, gently, hurried):
+    async def play():
+        theatre = Theatre(1, spares=1)
+        while theatre.refill():
+            theatre.create()
+        theatre.clock.at += waited_s
+        theatre.refill(gently)
+        return [seat.index for seat in theatre.seats if seat.understudy.background_since is None]
+
+    assert asyncio.run(play()) == hurried
+
+
 def test_a_wave_holds_up_the_next_neither_for_long_nor_when_a_fault_is_near():
     async def play():
         slow, troubled = Theatre(2), Theatre(4)
