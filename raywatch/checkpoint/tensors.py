@@ -97,10 +97,10 @@ def to_bytes(tensors: list[torch.Tensor]) -> list[bytes]:
         there = [tensor for tensor in tensors if tensor.device == device]
         parts = torch.cat([byte_view(tensor) for tensor in there]).cpu().split([tensor.nbytes for tensor in there])
         found.update(zip(map(id, there), parts, strict=True))
-    return [_host_bytes(found.get(id(tensor), tensor)) for tensor in tensors]
+    return [host_bytes(found.get(id(tensor), tensor)) for tensor in tensors]
 
 
-def _host_bytes(tensor: torch.Tensor) -> bytes:
+def host_bytes(tensor: torch.Tensor) -> bytes:
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         tensor = byte_view(tensor)
     # A fifth of the time that the way through NumPy takes, which counts at every step.

@@ -5,16 +5,22 @@ Their names end in the worker's process id, by which the sentinel deletes them. 
 
 import contextlib
 import itertools
+import mmap
 import os
 import pickle
 import struct
 import weakref
 import zlib
 from pathlib import Path
+from typing import Any
 
 from raywatch.checkpoint.snapshot import Key, LoaderState, Own
 
 _HEADER = struct.Struct("=QI")
+"""The record's size and checksum."""
+_KEY = struct.Struct("=qq??")
+"""After the header: the last boundary at which the record still held."""
+_RECORD_AT = _HEADER.size + _KEY.size
 
 
 class LargeValue:
@@ -27,34 +33,44 @@ class LargeValue:
 
 
 class LeftFiles:
+    """The files are mapped, so that a step makes no system call."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._pid = folder, os.getpid()
         self._numbers = itertools.count()
-        self._slots: dict[str, int] = {}
+        self._slots: dict[str, mmap.mmap] = {}
 
     def keep_large(self, data: bytes) -> LargeValue:
         return LargeValue(self._folder / f"large-{next(self._numbers)}-{self._pid}", data)
 
     def write(self, slot: str, key: Key, own: Own, large: dict[str, LargeValue]) -> None:
-        """Replaces what is in the slot, in one system call."""
-        if slot not in self._slots:
-            self._slots[slot] = os.open(self._folder / f"own-{slot}-{self._pid}", os.O_WRONLY | os.O_CREAT, 0o600)
-            weakref.finalize(self, os.close, self._slots[slot])
+        """Replaces what is in the slot."""
         files = {label: value.path.name for label, value in large.items()}
         record = pickle.dumps((key, own.state, own.seeds, own.loader and tuple(own.loader), files))
-        os.pwritev(self._slots[slot], [_HEADER.pack(len(record), zlib.crc32(record)), record], 0)
+        memory, end = self._slots.get(slot), _RECORD_AT + len(record)
+        if memory is None or len(memory) < end:
+            with (self._folder / f"own-{slot}-{self._pid}").open("a+b") as file:
+                # A mapped page for which the disk has no room would end the process.
+                os.posix_fallocate(file.fileno(), 0, end + end // 4 + mmap.PAGESIZE)
+                self._slots[slot] = memory = mmap.mmap(file.fileno(), 0)
+        memory[:_RECORD_AT] = _HEADER.pack(len(record), zlib.crc32(record)) + _KEY.pack(*key)
+        memory[_RECORD_AT:end] = record
+
+    def extend(self, slot: str, key: Key) -> None:
+        """Says that what is in the slot has not changed up to this boundary."""
+        self._slots[slot][_HEADER.size : _RECORD_AT] = _KEY.pack(*key)
 
 
 def read_left(folder: Path, pid: int, key: Key) -> tuple[Key, Own, dict[str, Path]] | None:
     """The newest whole record from `key` or before, and the file of each of its large values."""
-    records = []
+    records: list[Any] = []
     for path in folder.glob(f"own-*-{pid}"):
         with contextlib.suppress(OSError, struct.error):
             content = path.read_bytes()
             size, checksum = _HEADER.unpack_from(content)
-            record = content[_HEADER.size : _HEADER.size + size]
-            if zlib.crc32(record) == checksum and (fields := pickle.loads(record))[0] <= key:
-                records.append(fields)
+            record = content[_RECORD_AT : _RECORD_AT + size]
+            if size and zlib.crc32(record) == checksum and (fields := pickle.loads(record))[0] <= key:
+                records.append((min(key, _KEY.unpack_from(content, _HEADER.size)), *fields[1:]))
     if not records:
         return None
     found, state, seeds, loader, files = max(records, key=lambda fields: fields[0])

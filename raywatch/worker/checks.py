@@ -14,10 +14,11 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import KnownFault, Link
 from raywatch.messages.snapshots import Compared, Sample, Say, Weights
-from raywatch.worker.fingerprints import Reading, has_norm, summarize
+from raywatch.worker.fingerprints import has_norm, summarize
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group, NotFinite
 from raywatch.worker.objects.optimizers import TrackedOptimizer
+from raywatch.worker.write_watch import Reading
 
 EVERY_S = 1.0
 TIME_SHARE = 0.002

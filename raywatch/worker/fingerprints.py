@@ -1,17 +1,15 @@
-"""Cheap summaries of tensors, by which to notice a hidden write, a NaN, or ranks that differ."""
+"""Cheap summaries of tensors, by which to notice a sparse write, a NaN, or ranks that differ."""
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raywatch.checkpoint.tensors import bare, byte_view, is_dense, to_bytes
+from raywatch.checkpoint.tensors import bare, byte_view, is_dense
 
-_WATCHED_VALUES, _COMPARED_VALUES = 64, 8
+_COMPARED_VALUES = 8
 _COLUMNS = 1021
 """A prime, so that values that have only changed places give another checksum."""
 
@@ -33,7 +31,7 @@ def summarize(tensors: list[Tensor], deep: bool = True) -> np.ndarray:
     The last takes a pass over all values, so it is NaN unless `deep`.
     """
     rows = np.full((len(tensors), 2 + _COMPARED_VALUES), np.nan, np.float32)
-    for (_, dtype), indices in _by_kind(tensors).items():
+    for (_, dtype), indices in by_kind(tensors).items():
         alike = [bare(tensors[index]) for index in indices]
         wide = torch.promote_types(dtype, torch.float32)
         norms = [torch.stack(torch._foreach_norm(alike, dtype=wide))] if deep else []
@@ -60,64 +58,8 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(torch.cat([sums.view(torch.uint8), data[whole:]]).cpu().numpy().tobytes() + about)
 
 
-def _by_kind(tensors: list[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[int]]:
+def by_kind(tensors: list[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[int]]:
     kinds = defaultdict(list)
     for index, tensor in enumerate(tensors):
         kinds[tensor.device, tensor.dtype].append(index)
     return kinds
-
-
-class Reading(NamedTuple):
-    """Tensors that were not copied at a boundary, and enough of them to tell later that they have been written."""
-
-    tensors: list[Tensor]
-    versions: list[int]
-    addresses: list[int]
-    samples: list[tuple[list[int], Tensor]]
-
-    def written(self) -> bool:
-        """torch counts no write through `.data`, and none by a fused optimizer."""
-        return _versions(self.tensors) != self.versions or _addresses(self.tensors) != self.addresses
-
-    def of_values_only(self) -> "Reading":
-        """Overlooks the writes so far that have left the sampled values as they were."""
-        return self._replace(versions=_versions(self.tensors), addresses=_addresses(self.tensors))
-
-    def changed_since(self, earlier: "Reading", to_host: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The tensors that were written between two readings of the same list."""
-        stamps = (zip(each.versions, each.addresses, strict=True) for each in (self, earlier))
-        changed = {index for index, (now, then) in enumerate(zip(*stamps, strict=True)) if now != then}
-        if [(at, len(each)) for at, each in self.samples] != [(at, len(each)) for at, each in earlier.samples]:
-            return self.tensors
-        for (indices, now), (_, then) in zip(self.samples, earlier.samples, strict=True):
-            sizes = [len(diagonal(self.tensors[index], _WATCHED_VALUES)) for index in indices]
-            one, other = (to_bytes(list(to_host(values).split(sizes))) for values in (now, then))
-            changed.update(index for index, *pair in zip(indices, one, other, strict=True) if pair[0] != pair[1])
-        return [self.tensors[index] for index in changed]
-
-
-class WriteWatch:
-    """Takes a `Reading` at every step, in one operation for each dtype and device."""
-
-    def __init__(self) -> None:
-        self._addresses: list[int] = []
-        self._views: list[tuple[list[int], list[Tensor]]] = []
-
-    def read(self, tensors: list[Tensor]) -> Reading:
-        addresses = _addresses(tensors)
-        if addresses != self._addresses:
-            self._addresses = addresses
-            self._views = [
-                (indices, [diagonal(tensors[index], _WATCHED_VALUES) for index in indices])
-                for indices in _by_kind(tensors).values()
-            ]
-        samples = [(indices, torch.cat(views)) for indices, views in self._views]
-        return Reading(tensors, _versions(tensors), addresses, samples)
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
-
-
-def _addresses(tensors: list[Tensor]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors]

@@ -32,28 +32,40 @@ class OwnHistory:
         self._link, self._stager = link, stager
         self._files = LeftFiles(link.folder)
         self._recent, self._pinned = deque[Mark](maxlen=REMEMBERED), deque[Mark](maxlen=REMEMBERED)
-        self._added = self._pins = 0
+        self._writes = self._pins = 0
+        self._slot: str | None = None
+        """The one that has the newest mark."""
         self._large: dict[str, tuple[int, LargeValue]] = {}
+        self._left: dict[str, Mark] = {}
+        """Keeps the files of the large values that the slots name."""
         self._warned = False
 
     def add(self, capture: Capture, own: Own, alike: frozenset[str]) -> None:
         """`alike` names the large tensors that any rank can give. The others are written if they have changed."""
+        shared = self._link.world_size > 1  # a lone rank's state is of no use without the weights that die with it
+        mark = Mark(capture.position.key, own, self._write_large(capture, alike) if shared and capture.large else {})
+        if self._slot is not None and (last := self._recent[-1]).own == own and last.large == mark.large:
+            self._files.extend(self._slot, mark.key)
+        elif shared:
+            self._writes += 1
+            self._slot = self._leave(f"recent.{self._writes % REMEMBERED}", mark)
+        self._recent.append(mark)
+
+    def _write_large(self, capture: Capture, alike: frozenset[str]) -> dict[str, LargeValue]:
         before, self._large = self._large, {}
-        for path, tensor in capture.large.items() if self._link.world_size > 1 else ():
+        for path, tensor in capture.large.items():
             if (name := label(path)) not in alike:
                 now = checksum(tensor)
                 unchanged = name in before and before[name][0] == now
                 self._large[name] = before[name] if unchanged else (now, self._files.keep_large(*to_bytes([tensor])))
-        mark = Mark(capture.position.key, own, {name: value for name, (_, value) in self._large.items()})
-        self._added += 1
-        self._leave(f"recent.{self._added % REMEMBERED}", mark)
-        self._recent.append(mark)
+        return {name: value for name, (_, value) in self._large.items()}
 
     def pin(self) -> None:
         """Remembers the newest boundary for longer."""
         if self._recent and not (self._pinned and self._pinned[-1] is self._recent[-1]):
             self._pins += 1
-            self._leave(f"pinned.{self._pins % REMEMBERED}", self._recent[-1])
+            if self._link.world_size > 1:
+                self._leave(f"pinned.{self._pins % REMEMBERED}", self._recent[-1])
             self._pinned.append(self._recent[-1])
 
     def answer(self, key: Key, needed: bool = True) -> OwnAnswer:
@@ -78,13 +90,15 @@ class OwnHistory:
         except OSError:
             return None
 
-    def _leave(self, slot: str, mark: Mark) -> None:
-        if self._link.world_size == 1:  # a lone rank's state is of no use without the weights that die with it
-            return
+    def _leave(self, slot: str, mark: Mark) -> str | None:
+        """Returns the slot, if it could be written."""
         try:
             self._files.write(slot, *mark)
+            self._left[slot] = mark
+            return slot
         except OSError as error:
             if not self._warned:
                 self._warned = True
                 message = f"a rank's own state cannot be left on its node ({error}), so after a crash it may be older"
                 self._link.send(Say(message, "own_state"))
+            return None

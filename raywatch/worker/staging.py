@@ -14,16 +14,16 @@ from torch import Tensor
 
 from raywatch.checkpoint.side_stream import wait_for
 from raywatch.checkpoint.snapshot import Own, Shard, Snapshot
-from raywatch.checkpoint.tensors import all_finite, copy_to_host, label, on_host, to_bytes
+from raywatch.checkpoint.tensors import all_finite, copy_to_host, label, on_host
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Staged
 from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES
 from raywatch.node.store_client import Buffer, StoreClient
-from raywatch.worker.fingerprints import Reading, WriteWatch
 from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, NotFinite, Spoilt
 from raywatch.worker.parts import Arrangement, Block, Layout, LayoutWriter, LiveState, digest
 from raywatch.worker.samples import beside_training, sample
 from raywatch.worker.unchanged import Unchanged, frozen_parameters
+from raywatch.worker.write_watch import Reading, WriteWatch
 
 ROUTINE_S = 2.0
 """How long training waits for the store's answer, for a snapshot that it can do without."""
@@ -201,10 +201,7 @@ class Stager:
             return True
         with beside_training(self._group.side):
             now = self._watch.read(before.tensors)
-        one, other = (
-            [on_host(values, self._group.side, deadline) for _, values in each.samples] for each in (before, now)
-        )
-        return to_bytes(one) != to_bytes(other)
+        return bool(now.changed_since(before, partial(on_host, side=self._group.side, deadline=deadline)))
 
     def _name(
         self,

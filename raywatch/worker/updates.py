@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raywatch.worker.fingerprints import Reading
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group
+from raywatch.worker.write_watch import Reading
 
 
 class OptimizerStep(NamedTuple):

@@ -16,13 +16,13 @@ from raywatch.checkpoint.tensors import (
     leaves,
     walk,
 )
-from raywatch.worker.fingerprints import Reading, WriteWatch
 from raywatch.worker.objects import leftovers
 from raywatch.worker.objects.basic import TrackedObject
 from raywatch.worker.objects.kinds import adapt
 from raywatch.worker.objects.large import LargeTensors
 from raywatch.worker.objects.optimizers import TrackedOptimizer
-from raywatch.worker.objects.pickles import Dump, is_plain
+from raywatch.worker.objects.pickles import Dump, QuickDump, is_plain
+from raywatch.worker.write_watch import Reading, WriteWatch
 
 SMALL_BYTES = 4 << 20
 """So much of one object's tensors is pickled at every step. Past that, all but tiny tensors count as large."""
@@ -66,6 +66,8 @@ class Group:
         self.devices = {leaf.device for leaf in leaves(states) if isinstance(leaf, Tensor) and leaf.is_cuda}
         self.side: SideStream | None = None
         self.watch, self.large = WriteWatch(), LargeTensors()
+        self._watched = [tensor for each in self.objects.values() for tensor in each.watched()]
+        self._quick = QuickDump(SMALL_BYTES)
         self.infinite_by_design = set(self._non_finite(states))
         for name, each in self.objects.items():
             try:
@@ -83,22 +85,20 @@ class Group:
     def refresh(self) -> None:
         for each in self.objects.values():
             each.refresh()
+        self._watched = [tensor for each in self.objects.values() for tensor in each.watched()]
+        self._quick = QuickDump(SMALL_BYTES)
 
     def capture(self, position: Position) -> Capture:
         own = {name: each.own() for name, each in self.objects.items()}
-        dump = Dump(own)
-        large = dict(_large(own)) if sum(tensor.nbytes for tensor in dump.tensors) > SMALL_BYTES else {}
-        if large:  # A tensor under two keys is large under both.
-            ids = {id(tensor) for tensor in large.values()}
-            large = {path: leaf for path, leaf in walk(own) if id(leaf) in ids}
-        pickled = dump.finish({id(tensor) for tensor in large.values()})
-        watched = [tensor for each in self.objects.values() for tensor in each.watched()]
+        quick = self._quick(own)
+        pickled, large = _dump(own) if quick is None else (quick, {})
+        watched = self._watched
         for path, tensor in large.items():
             changes = self.objects[path[0]].changes_in_step and not self.large.is_still(path, tensor, position.step)
             if changes or tensor.is_inference():
                 large[path] = bare(tensor).clone()
             else:
-                watched.append(tensor)
+                watched = [*watched, tensor]
         return Capture(position, pickled, large, self.watch.read(watched), self.side.record() if self.side else [])
 
     def require_finite(self, states: dict[str, Any]) -> None:
@@ -113,6 +113,16 @@ class Group:
             for key, value in each.weights(states.get(name, {}))
             if isinstance(value, Tensor) and not is_finite(value)
         ]
+
+
+def _dump(own: dict[str, Any]) -> tuple[bytes, dict[Path, Tensor]]:
+    """The pickle, and the large tensors that it leaves out."""
+    dump = Dump(own)
+    if sum(tensor.nbytes for tensor in dump.tensors) <= SMALL_BYTES:
+        return dump.finish(), {}
+    ids = {id(tensor) for _, tensor in _large(own)}
+    # A tensor under two keys is large under both.
+    return dump.finish(ids), {path: leaf for path, leaf in walk(own) if id(leaf) in ids}
 
 
 def _large(own: dict[str, Any]) -> Iterator[tuple[Path, Tensor]]:

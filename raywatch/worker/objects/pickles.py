@@ -13,7 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raywatch.checkpoint.tensors import ATOMS, Path, bare, dtype_name, from_bytes, is_dense, plain, to_bytes, walk
+from raywatch.checkpoint.tensors import (
+    ATOMS,
+    Path,
+    bare,
+    dtype_name,
+    from_bytes,
+    host_bytes,
+    is_dense,
+    plain,
+    to_bytes,
+    walk,
+)
 
 _ALIGNMENT = 64
 _SIMPLE = ATOMS | {dict, list, tuple}
@@ -27,6 +38,62 @@ class Layout(NamedTuple):
     offset_bytes: int
     strides: tuple[int, ...]
     requires_grad: bool
+
+
+class _NotSimple(Exception):
+    pass
+
+
+class QuickDump:
+    """Gives what `Dump` gives, in one pass, for the usual small state. It remembers which way worked last time."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._ways = [self._of_builtins, self._of_simple_tensors]
+        self._stream = io.BytesIO()
+        self._builtins = _BuiltinsPickler(self._stream, protocol=4)
+
+    def __call__(self, tree: Any) -> bytes | None:
+        """None if it takes `Dump`."""
+        while self._ways:
+            try:
+                return self._ways[0](tree)
+            except _NotSimple:
+                del self._ways[0]
+        return None
+
+    def _of_builtins(self, tree: Any) -> bytes:
+        self._stream.seek(0)
+        self._stream.truncate()
+        try:
+            self._builtins.dump(tree)
+        finally:
+            self._builtins.clear_memo()
+        return self._stream.getvalue()
+
+    def _of_simple_tensors(self, tree: Any) -> bytes:
+        storages, room = set(), self._most_bytes
+
+        def on_tensor(tensor: Tensor) -> tuple:
+            nonlocal room
+            size, shape, storage = tensor.nbytes, tuple(tensor.shape), tensor.untyped_storage().data_ptr()
+            room -= size
+            simple = tensor.is_cpu and len(shape) < 2 and not tensor.requires_grad and tensor.is_contiguous()
+            if not simple or room < 0 or storage in storages:
+                raise _NotSimple
+            storages.add(storage)
+            return "tensor", "cpu", dtype_name(tensor.dtype), shape, host_bytes(tensor)
+
+        return _pickle(tree, on_tensor)
+
+
+class _BuiltinsPickler(pickle.Pickler):
+    """Unlike `persistent_id`, this method is not called for each number, text and container."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) or (isinstance(value, type) and not _importable(value)):
+            raise _NotSimple
+        return NotImplemented
 
 
 class Dump:
