@@ -7,7 +7,7 @@ Any state can become DIRTY. Only the training thread makes transitions.
 """
 
 import threading
-import time
+from time import monotonic
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -73,7 +73,7 @@ class StepTracker:
         self._halt_changed = threading.Condition(self._lock)
 
     def begin_capture(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if self.state is State.UPDATED:
             self._after_update_s = now - self._ended
         with self._lock:
@@ -101,7 +101,7 @@ class StepTracker:
                 self._update = self.live and Update(self.live, ())
             self.state, self.live, self._why = State.UPDATING, None, "the fault came in the middle of an update"
             self._depth += 1
-            self._began = time.monotonic()
+            self._began = monotonic()
             self._boundary_by = self._began + expected_s
         return first
 
@@ -121,7 +121,7 @@ class StepTracker:
         self._depth -= 1
         if self._depth:
             return
-        update, self._ended = self._update, time.monotonic()
+        update, self._ended = self._update, monotonic()
         usual_s = 2 * self._after_update_s + _LEAST_AFTER_UPDATE_S if step else float("inf")
         with self._lock:
             self.state, self._why = State.UPDATED, "the fault came between an update and the next batch"
@@ -153,7 +153,7 @@ class StepTracker:
                 self.live if self._trusted else None,
                 None if self.state is State.UPDATING else self._update,
                 WRITTEN_OUTSIDE if self.live else self._why,
-                max(0.0, self._boundary_by - time.monotonic()),
+                max(0.0, self._boundary_by - monotonic()),
             )
 
     def _may_update(self) -> bool:
