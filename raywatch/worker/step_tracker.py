@@ -7,8 +7,8 @@ Any state can become DIRTY. Only the training thread makes transitions.
 """
 
 import threading
-from time import monotonic
 from enum import Enum, auto
+from time import monotonic
 from typing import NamedTuple
 
 from raywatch.messages.snapshots import Halt

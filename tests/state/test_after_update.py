@@ -108,7 +108,11 @@ class Job:
             sums["loss"] += losses[state.batch] * self.sums
             sums["batches"] += 1
             point("summed")
-        tensors = [*parameters, *ema.parameters(), *(value for each in optimizer.state.values() for value in each.values())]
+        tensors = [
+            *parameters,
+            *ema.parameters(),
+            *(value for each in optimizer.state.values() for value in each.values()),
+        ]
         exact = [tensor.tolist() for tensor in tensors], schedule.get_last_lr(), scaler.get_scale()
         close = [sums["loss"], *(value for buffer in net.buffers() for value in buffer.flatten().tolist())]
         return {"exact": (*exact, state.step, sums["batches"]), "close": close, "losses": losses, "seen": seen}

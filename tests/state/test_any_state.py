@@ -200,6 +200,7 @@ def agrees(function, path):
 
 @pytest.mark.filterwarnings("ignore:Sparse|ComplexHalf")
 @pytest.mark.parametrize("early", [False, True])
+@pytest.mark.slow
 def test_every_kind_of_value(tmp_path, early):
     agrees(partial(train, recipe=("list", list(LEAVES)), early=early), tmp_path)
 

@@ -69,7 +69,9 @@ def check(loop, world_size, faults, crew=ThreadCrew):
     return run
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(shape, marks=[] if shape == "no epochs" else pytest.mark.slow) for shape in SHAPES]
+)
 def test_a_fault_at_every_point_of_an_epoch(shape):
     loop = SHAPES[shape]
     for number, point in enumerate(points(loop, 1)):
@@ -77,6 +79,7 @@ def test_a_fault_at_every_point_of_an_epoch(shape):
 
 
 @pytest.mark.parametrize("loop", [Loop(evaluate=True), Loop(accumulate=2, batches=4, evaluate=True)], ids=str)
+@pytest.mark.slow
 def test_steps_are_redone_only_where_no_survivor_is_clean(loop):
     last = loop.batches - 1
     for point, source, redone in [
@@ -125,6 +128,7 @@ def test_any_loop_with_any_two_faults(loop, world_size, data):
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.slow
 def test_a_planned_move_redoes_nothing(world_size):
     loop = Loop(reduce_after_step=True, evaluate=True, batch_norm=True)
     for point in [*points(loop, 1)[5:10], ("update", 1, 4), ("evaluation", 1, None)]:
@@ -147,11 +151,13 @@ EVERYTHING = Loop(accumulate=2, batches=6, scaler=True, batch_norm=True, evaluat
     ],
     ids=["crash, move", "evaluation", "second loss", "loader workers", "compiled", "one worker"],
 )
+@pytest.mark.slow
 def test_real_processes_with_ddp(loop, world_size, faults, sources):
     run = check(loop, world_size, faults, ProcessCrew)
     assert [rescue.source for rescue in run.rescues] == sources
 
 
+@pytest.mark.slow
 def test_three_real_processes_agree_up_to_rounding(storage):
     run = Run(storage, crew=ProcessCrew)
     assert run.fail(Loop(), 3, Fault("kill", 1, "forward", 1, 2)).step == 7
@@ -161,6 +167,7 @@ def test_three_real_processes_agree_up_to_rounding(storage):
 
 
 @pytest.mark.parametrize("fault", [Fault("kill", 1, "forward", 1, 4), Fault("kill", 1, "above", 2)], ids=str)
+@pytest.mark.slow
 def test_a_new_controller_resumes_from_the_checkpoint(storage, fault):
     first = Run(storage, crew=ProcessCrew)
     step = first.fail(EVERYTHING, 2, fault).step

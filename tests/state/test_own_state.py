@@ -96,7 +96,7 @@ def large_values(me):
     return [tensor.sum().item() for tensor in (bank.memory, model.queue, *sums.values())]
 
 
-@pytest.mark.parametrize("crew", [ThreadCrew, ProcessCrew])
+@pytest.mark.parametrize("crew", [ThreadCrew, pytest.param(ProcessCrew, marks=pytest.mark.slow)])
 def test_a_failed_rank_gets_its_own_values_whatever_their_size(storage, crew):
     run = Run(storage, crew=crew)
     assert run.fail(large_values, 2, Fault("kill", 1, "top", 0, 5)).step == 5
@@ -206,6 +206,7 @@ def test_a_module_that_one_rank_begins_to_change_later_is_refused_then(storage):
     assert run.saved_steps() == [100, 199]
 
 
+@pytest.mark.slow
 def test_ddp_ranks_that_drift_apart_are_noticed(storage):
     run = Run(storage, crew=ProcessCrew)
     run.finish(partial(differing, how="no_sync"), 2)

@@ -218,6 +218,7 @@ def name_of(program):
 
 
 @pytest.mark.parametrize("program", SEEDINGS, ids=name_of)
+@pytest.mark.slow
 def test_ranks_draw_alike_where_they_do_in_the_plain_loop(program):
     def alike(tracked):
         """In the last epoch: for each library, in loading, in the step and at the epoch's top."""

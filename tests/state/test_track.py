@@ -169,6 +169,7 @@ def refusals_of_sharded_state(me):
     return "refused"
 
 
+@pytest.mark.slow
 def test_sharded_state_is_refused(storage):
     assert Run(storage, crew=ProcessCrew).finish(refusals_of_sharded_state, 1) == ["refused"]
 
