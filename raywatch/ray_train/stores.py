@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raywatch.checkpoint.folders import Manifest
 from raywatch.checkpoint.snapshot import Key, Own, Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.stores import Sources, StoreLost
+from raywatch.ray_train.actors import RayActor
 from raywatch.store.actor import StoreActor
 
 _Actor = ray.remote(num_cpus=0, enable_task_events=False)(StoreActor)
@@ -25,12 +27,11 @@ class RayStores:
     def __init__(self, run_id: str, emit: Callable[..., None]) -> None:
         self._run_id, self._emit = run_id, emit
         self._links: dict[str, _RayStoreLink] = {}
+        self._orders = ThreadPoolExecutor(1, "raywatch-stores")
 
     def at(self, node: str) -> "_RayStoreLink":
         if node not in self._links or self._links[node].lost.done():
-            pinned = NodeAffinitySchedulingStrategy(node, soft=False)
-            actor = _Actor.options(scheduling_strategy=pinned).remote(self._run_id)
-            self._links[node] = _RayStoreLink(actor, node, self._actor_at, self._emit)
+            self._links[node] = _RayStoreLink(self._orders, self._run_id, node, self._actor_at, self._emit)
         return self._links[node]
 
     def end(self, node: str) -> None:
@@ -43,14 +44,24 @@ class RayStores:
 
     def _actor_at(self, node: str) -> Any:
         link = self._links.get(node)
-        return None if link is None or link.lost.done() else link.actor
+        return None if link is None else link.handle
 
 
-class _RayStoreLink:
-    def __init__(self, actor: Any, node: str, actor_at: Callable[[str], Any], emit: Callable[..., None]) -> None:
-        self.actor, self._node, self._actor_at, self._emit = actor, node, actor_at, emit
+class _RayStoreLink(RayActor):
+    def __init__(
+        self, orders: Executor, run_id: str, node: str, actor_at: Callable[[str], Any], emit: Callable[..., None]
+    ) -> None:
+        pinned = NodeAffinitySchedulingStrategy(node, soft=False)
+        super().__init__(orders, lambda: _Actor.options(scheduling_strategy=pinned).remote(run_id))
+        self._node, self._actor_at, self._emit = node, actor_at, emit
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._listener = asyncio.ensure_future(self._pass_on_warnings())
+
+    @property
+    def handle(self) -> Any:
+        """None while it cannot hold anything."""
+        exists = self._created.done() and not self._created.exception() and not self.lost.done()
+        return self._created.result() if exists else None
 
     async def holdings(self) -> frozenset[str]:
         return await self._call("holdings")
@@ -63,7 +74,7 @@ class _RayStoreLink:
 
     def drop(self, names: Collection[str]) -> None:
         if names and not self.lost.done():
-            self.actor.drop.options(max_task_retries=-1).remote(tuple(names))
+            self._send("drop", tuple(names))
 
     async def keep_only(self, names: Collection[str]) -> None:
         await self._call("keep_only", tuple(names))
@@ -80,26 +91,28 @@ class _RayStoreLink:
     def end(self, why: str = "it was ended") -> None:
         if not self.lost.done():
             self.lost.set_result(why)
-            ray.kill(self.actor)
+            self.kill()
 
     async def _call(self, method: str, *arguments: Any, sources: Sources | None = None) -> Any:
         peers = {node: self._actor_at(node) for nodes in (sources or {}).values() for node in nodes}
-        result, error = await self._answer(lambda: self.actor.call.remote(method, peers, *arguments))
+        result, error = await self._answer("call", method, peers, *arguments)
         if error is not None:
             raise error
         return result
 
-    async def _answer(self, ask: Callable[[], Any]) -> Any:
+    async def _answer(self, method: str, *arguments: Any) -> Any:
         while not self.lost.done():
-            answer = asyncio.wrap_future(ask().future())
+            answer = self.call(method, *arguments)
             try:
                 await asyncio.wait([answer, self.lost], return_when=asyncio.FIRST_COMPLETED)
                 if answer.done():
                     return answer.result()
             except ActorUnavailableError:  # The connection broke. Ray does not know yet whether the process has died.
                 await asyncio.sleep(_RETRY_S)
+            except RayTaskError as error:  # It lives, but could not unpickle something, such as the user's filesystem.
+                raise OSError(f"the store on node {self._node[:8]} failed: {_last_line(error)}") from error
             except RayError as error:
-                self.end(str(error).strip().rpartition("\n")[2])
+                self.end(_last_line(error))
             finally:
                 answer.cancel()
         raise StoreLost(f"the shard store on node {self._node[:8]} has gone: {self.lost.result()}")
@@ -108,5 +121,9 @@ class _RayStoreLink:
         """Also notices the store's death, so that `at` starts another."""
         with contextlib.suppress(StoreLost):
             while True:
-                message, key = await self._answer(self.actor.next_warning.remote)
+                message, key = await self._answer("next_warning")
                 self._emit("warning", key=key, message=f"{message} (node {self._node[:8]})")
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2]

@@ -12,7 +12,10 @@ import time
 import weakref
 from pathlib import Path
 
-_fallocate = ctypes.CDLL(None).fallocate
+# Pythons built for an old libc, as conda's and uv's are, lack `os.memfd_create` and `fcntl.F_GET_SEALS`.
+_libc = ctypes.CDLL(None, use_errno=True)
+_CLOSE_ON_EXEC, _GET_SEALS = 1, 1034
+_fallocate = _libc.fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 _PUNCH_HOLE = 3
 _OTHER_DISK = Path("/var/tmp")
@@ -38,7 +41,10 @@ class Buffer:
 
     @classmethod
     def in_memory(cls, size: int) -> "Buffer":
-        return cls(os.memfd_create("raywatch-shard"), size, on_disk=False)
+        descriptor = _libc.memfd_create(b"raywatch-shard", _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return cls(descriptor, size, on_disk=False)
 
     @classmethod
     def in_file(cls, size: int, folder: Path) -> "Buffer":
@@ -73,6 +79,6 @@ class Buffer:
 
 def _is_in_memory(descriptor: int) -> bool:
     with contextlib.suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)  # only tmpfs knows seals
+        fcntl.fcntl(descriptor, _GET_SEALS)  # only tmpfs knows seals
         return True
     return False

@@ -207,7 +207,7 @@ class Pool:
                 self.changed.notify_all()
             try:
                 return self._next_to_touch()
-            except OSError as error:
+            except Exception as error:
                 self._say("error", f"no memory could be prepared for snapshots ({error})")
                 return None
 

@@ -73,8 +73,6 @@ class Server:
                 self._answer(connection, worker)
         except OSError:
             pass  # the worker has gone
-        except Exception:
-            logger.exception("raywatch: the shard store could not answer a worker")
         finally:
             with self._pool.changed:
                 del self._workers[connection]
@@ -88,6 +86,9 @@ class Server:
                 answer, buffers = worker.answer(request)
         except OSError as error:
             answer, buffers = error, []
+        except Exception as error:
+            logger.exception("raywatch: the shard store could not answer a worker")
+            answer, buffers = OSError(f"its node's store failed: {error!r}"), []
         if not self._pool.closed:
             store_socket.send(connection, answer, [buffer.descriptor for buffer in buffers])
 

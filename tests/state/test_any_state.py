@@ -199,6 +199,7 @@ def agrees(function, path):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse|ComplexHalf")
+@pytest.mark.slow
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.slow
 def test_every_kind_of_value(tmp_path, early):

@@ -348,6 +348,7 @@ def test_a_node_that_cannot_write_is_told_so(storage):
     assert "cannot write" in reach.check_reach(PyFileSystem(disk), storage.path, marker)
 
 
+@pytest.mark.slow
 def test_imports_stay_light():
     code = (
         "import sys, raywatch.checkpoint.reach, raywatch.checkpoint.reported; assert 'torch' not in sys.modules;"

@@ -39,6 +39,11 @@ class Hands:
         os.kill(pid, number)
 
 
+class Foreign:
+    def __reduce__(self):
+        return __import__, ("a_module_that_the_node_lacks",)
+
+
 async def outcome(call):
     try:
         return await call
@@ -60,6 +65,7 @@ class Owner:
             await a.load(storage, folder, manifest)
         except Damaged as damage:
             seen["damage"] = str(damage)
+        seen["an argument that cannot be unpickled"] = await outcome(a.load(Foreign(), folder, manifest))
         with open(f"{folder}/{RANKS}", "wb") as file:
             file.write(content)
         snapshot = await a.load(storage, folder, manifest)

@@ -185,6 +185,7 @@ def test_large_values_that_a_dead_rank_left_become_shards(nodes):
     assert nodes["a"].read_chunk(own.large["kept"].name, 0, 1 << 30, "test").result() == [b"values" * 1_000_000]
 
 
+@pytest.mark.slow
 def test_the_store_imports_neither_torch_nor_ray_train():
     code = (
         "import sys, raywatch.store.shard_store; assert not {'ray', 'torch'} & set(sys.modules);"

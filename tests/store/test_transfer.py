@@ -75,6 +75,7 @@ def test_stores_on_a_real_cluster(cluster):
         "fetched past a stopped store": True,
         "written from another node": True,
         "damage": "ranks.pkl is missing",
+        "an argument that cannot be unpickled": "OSError",
         "after a kill": ["StoreLost", "StoreLost", []],
         "after an end": "StoreLost",
         "warnings": ["memory_mirror"],
