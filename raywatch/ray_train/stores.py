@@ -38,10 +38,6 @@ class RayStores:
         if link := self._links.pop(node, None):
             link.end()
 
-    def close(self) -> None:
-        for node in list(self._links):
-            self.end(node)
-
     def _actor_at(self, node: str) -> Any:
         link = self._links.get(node)
         return None if link is None else link.handle

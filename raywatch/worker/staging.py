@@ -4,10 +4,10 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from raywatch.messages.snapshots import Staged
 from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES
 from raywatch.node.store_client import Buffer, StoreClient
 from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, NotFinite, Spoilt
-from raywatch.worker.parts import Arrangement, Block, Layout, LayoutWriter, LiveState, digest
+from raywatch.worker.parts import Arrangement, Block, LayoutWriter, LiveState, digest
 from raywatch.worker.samples import beside_training, sample
 from raywatch.worker.unchanged import Unchanged, frozen_parameters
 from raywatch.worker.write_watch import Reading, WriteWatch
@@ -33,6 +33,25 @@ _REMEMBERED = 256
 """So many shards back, one can still be checked or discarded."""
 
 
+class _Plan(NamedTuple):
+    """What holds for as long as the state keeps its structure."""
+
+    arrangement: Arrangement
+    writer: LayoutWriter
+    weights: dict[int, tuple[str, str]]
+    """The tracked name and the key of each tensor that must be finite."""
+
+
+class _Survey(NamedTuple):
+    """The state at one snapshot, before anything is copied."""
+
+    live: LiveState
+    samples: list[bytes]
+    checksums: dict[int, int]
+    """Of the tensors that have not changed."""
+    plan: _Plan
+
+
 class Stager:
     """One for each tracked rank. Make it on the training thread; any thread may call it."""
 
@@ -43,7 +62,8 @@ class Stager:
         self._lock = threading.Lock()
         self._frozen, self._still = Unchanged(), Unchanged()
         self._watch = WriteWatch()
-        self._arranged: dict[int, tuple[Arrangement, LayoutWriter, dict[int, list[tuple[str, str]]]]] = {}
+        self._plans: dict[int, _Plan] = {}
+        """By the number of parts."""
         self._unchecked: dict[str, list[tuple[tuple[str, str], Tensor]]] = {}
         """The copied weights of each shard that has not been found finite yet."""
         self._uses: Counter[str] = Counter()
@@ -66,26 +86,17 @@ class Stager:
 
         Raises Spoilt, TimeoutError, or OSError if the node has no room even on disk.
         """
-        deadline, group = time.monotonic() + timeout_s, self._group
+        deadline, side = time.monotonic() + timeout_s, self._group.side
         training = threading.get_ident() == self._training_thread
-        if group.side is not None and not training:
-            group.side.adopt_thread()
+        if side is not None and not training:
+            side.adopt_thread()
         for event in capture.events:
             wait_for(event, deadline)
         with self._locked(deadline):
-            began, live = time.monotonic(), LiveState(group, capture)
-            frozen = frozen_parameters(group, live)
-            samples = sample(live.tensors, group.side, deadline) if parts or frozen else []
+            began = time.monotonic()
             # A kernel that is launched beside a stuck collective may never run.
-            can_read = training or group.side is None
-            look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, can_read=can_read)
-            # All ranks must take the same parameters for frozen, so they all begin to watch them at one moment.
-            sums = look(self._frozen, frozen, may_add=not alone, thorough=needed)
-            if 0 in parts:
-                large = {path: index for index, path in live.paths.items() if index >= live.replicated}
-                sums |= look(self._still, large, may_add=True, thorough=needed)
-            arrangement, writer, weights = self._arrange(live, sums, count)
-            blocks = arrangement.blocks
+            survey = self._survey(capture, parts, count, needed, alone, training or side is None, deadline)
+            blocks = survey.plan.arrangement.blocks
             # Only a rank that stores the layout looks at which of the large values change.
             sizes = tuple(each.size for each in blocks) if 0 in parts or not capture.large else ()
             staged = Staged(capture.position.key, own, (), None, sizes, 0.0, None, updated)
@@ -93,45 +104,43 @@ class Stager:
                 return replace(staged, held=self._find_large(own, needed, deadline))
             moment = "-".join([self._link.resume.attempt, *map(str, map(int, (*staged.key, updated)))])
             moment += f"-by{self._link.rank}" * alone
-            shards = self._name(moment, arrangement, live, samples, sums, own)
+            shards = self._name(moment, survey, own)
             mine = {shard: block for shard, block in zip(shards, blocks, strict=True) if block.part in parts}
             if training and not alone:
-                self._store.want(
-                    [block.size for block in mine.values() if not block.lasting and block.size > SMALL_BYTES],
-                    [shard for shard, block in mine.items() if block.lasting and block.size > SMALL_BYTES],
-                )
-            to_host = partial(on_host, side=group.side, deadline=deadline)
+                large = {shard: block for shard, block in mine.items() if not _is_small(shard)}
+                twice = [shard.size for shard, block in large.items() if not block.lasting]
+                self._store.want(twice, [shard for shard, block in large.items() if block.lasting])
             try:
-                taken = self._take(mine, own, needed, deadline)
-                if taken is None:
+                if (taken := self._take(mine, own, needed, deadline)) is None:
                     return staged
                 found, buffers = taken
-                layout = writer.write(live, capture, to_host) if 0 in parts else None
-                copies = {shard.name: self._copy(live, mine[shard], into, deadline) for shard, into in buffers.items()}
-                if self._was_written(capture.reading, deadline):
-                    raise Spoilt(WRITTEN_OUTSIDE)
-                small = {
-                    each.name: bytes(into.memory[: each.size]) for each, into in buffers.items() if _is_small(each)
-                }
                 held = [*mine, *(shard for shard in own.large.values() if shard and shard.name in found)]
-                if layout is not None:
+                small, snapshot = {}, None
+                if 0 in parts:
+                    layout = survey.plan.writer.write(
+                        survey.live, capture, partial(on_host, side=side, deadline=deadline)
+                    )
                     held.append(Shard(f"{moment}-layout-{layout.digest}", len(layout.content)))
                     small[held[-1].name] = layout.content
-                    staged = replace(
-                        staged, snapshot=self._describe(capture, held[-1], shards, layout, metrics, updated)
-                    )
-                self._store.publish(copies.keys() - small.keys(), small, _store_deadline(needed, deadline))
+                    about = layout.objects, self._group.classes, capture.own
+                    snapshot = Snapshot(capture.position, held[-1], shards, *about, {}, metrics, updated)
+                self._fill(
+                    survey,
+                    capture,
+                    {shard: (mine[shard], into) for shard, into in buffers.items()},
+                    small,
+                    needed,
+                    deadline,
+                )
             except (TimeoutError, ConnectionError) as error:
                 if needed:
                     raise TimeoutError(str(error)) from error
-                return replace(staged, snapshot=None)
-            for shard in buffers:
-                pairs = zip(mine[shard].tensors, copies[shard.name], strict=True)
-                self._unchecked[shard.name] = [(key, copy) for index, copy in pairs for key in weights.get(index, ())]
+                return staged
             self._uses.update(shard.name for shard in held if shard.name.startswith(moment))
             self._forget_old()
             usual = buffers and all(into.ready and not mine[shard].lasting for shard, into in buffers.items())
-            return replace(staged, held=tuple(held), pause_s=time.monotonic() - began if usual else 0.0)
+            pause_s = time.monotonic() - began if usual else 0.0
+            return replace(staged, held=tuple(held), snapshot=snapshot, pause_s=pause_s)
 
     def require_finite(self, staged: Staged) -> None:
         """Raises NotFinite. Call it before the message is sent, since the store may then use the memory again."""
@@ -183,18 +192,54 @@ class Stager:
         finally:
             self._lock.release()
 
-    def _arrange(
-        self, live: LiveState, unchanged: Mapping[int, int], count: int
-    ) -> tuple[Arrangement, LayoutWriter, dict[int, list[tuple[str, str]]]]:
-        """Also gives the name of each tensor that must be finite."""
-        if count not in self._arranged or not self._arranged[count][0].fits(live, unchanged, count):
-            arrangement, weights = Arrangement(live, unchanged, count), dict[int, list[tuple[str, str]]]()
+    def _survey(
+        self,
+        capture: Capture,
+        parts: tuple[int, ...],
+        count: int,
+        needed: bool,
+        alone: bool,
+        can_read: bool,
+        deadline: float,
+    ) -> _Survey:
+        live = LiveState(self._group, capture)
+        frozen = frozen_parameters(self._group, live)
+        samples = sample(live.tensors, self._group.side, deadline) if parts or frozen else []
+        look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, can_read=can_read, thorough=needed)
+        # All ranks must take the same parameters for frozen, so they all begin to watch them at one moment.
+        sums = look(self._frozen, frozen, may_add=not alone)
+        if 0 in parts:
+            large = {path: index for index, path in live.paths.items() if index >= live.replicated}
+            sums |= look(self._still, large, may_add=True)
+        if count not in self._plans or not self._plans[count].arrangement.fits(live, sums, count):
+            arrangement, weights = Arrangement(live, sums, count), dict[int, tuple[str, str]]()
             for name, each in self._group.objects.items():
                 for key, value in each.weights(live.shared[name] or {}):
                     if id(value) in live.index and (name, key) not in self._group.infinite_by_design:
-                        weights.setdefault(live.index[id(value)], [(name, key)])
-            self._arranged[count] = arrangement, LayoutWriter(self._group, arrangement), weights
-        return self._arranged[count]
+                        weights.setdefault(live.index[id(value)], (name, key))
+            self._plans[count] = _Plan(arrangement, LayoutWriter(self._group, arrangement), weights)
+        return _Survey(live, samples, sums, self._plans[count])
+
+    def _fill(
+        self,
+        survey: _Survey,
+        capture: Capture,
+        buffers: Mapping[Shard, tuple[Block, Buffer]],
+        small: dict[str, bytes],
+        needed: bool,
+        deadline: float,
+    ) -> None:
+        """Copies the blocks, and hands them to the store together with the `small` shards."""
+        weights, unchecked = survey.plan.weights, {}
+        for shard, (block, into) in buffers.items():
+            pairs = zip(block.tensors, self._copy(survey.live, block, into, deadline), strict=True)
+            unchecked[shard.name] = [(weights[index], copy) for index, copy in pairs if index in weights]
+            if _is_small(shard):
+                small = {**small, shard.name: bytes(into.memory)}
+        if self._was_written(capture.reading, deadline):
+            raise Spoilt(WRITTEN_OUTSIDE)
+        self._store.publish(unchecked.keys() - small.keys(), small, _store_deadline(needed, deadline))
+        self._unchecked.update(unchecked)
 
     def _was_written(self, before: Reading, deadline: float) -> bool:
         if before.written():
@@ -203,16 +248,9 @@ class Stager:
             now = self._watch.read(before.tensors)
         return bool(now.changed_since(before, partial(on_host, side=self._group.side, deadline=deadline)))
 
-    def _name(
-        self,
-        moment: str,
-        arrangement: Arrangement,
-        live: LiveState,
-        samples: Sequence[bytes],
-        sums: Mapping[int, int],
-        own: Own,
-    ) -> tuple[Shard, ...]:
+    def _name(self, moment: str, survey: _Survey, own: Own) -> tuple[Shard, ...]:
         """Ranks whose values differ name their parts differently, so that those are never mixed."""
+        live, samples, sums, (arrangement, _, _) = survey
         shards, values = [], digest(b"".join(samples[: live.replicated]))
         for block in arrangement.blocks:
             if block.lasting:
@@ -253,18 +291,6 @@ class Stager:
             into.views = {block.form: views}
         copy_to_host(sources, into.views[block.form], self._group.side, deadline)
         return into.views[block.form]
-
-    def _describe(
-        self,
-        capture: Capture,
-        shard: Shard,
-        parts: tuple[Shard, ...],
-        layout: Layout,
-        metrics: Mapping[str, Any] | None,
-        updated: bool,
-    ) -> Snapshot:
-        classes = self._group.classes
-        return Snapshot(capture.position, shard, parts, layout.objects, classes, capture.own, {}, metrics, updated)
 
     def _forget_old(self) -> None:
         for known in (self._unchecked, self._uses):

@@ -109,6 +109,13 @@ def test_a_copy_made_in_inference_mode_can_be_written_over_outside_it(nodes):
     assert_same(Rank(nodes, "a").restore(held[1].snapshot).state(), rank.state())
 
 
+def test_snapshots_of_a_sparse_tensor_leave_nothing_in_the_worker(nodes):
+    rank = Rank(nodes, "a", {**network(), "sums": {"sparse": torch.eye(3).to_sparse()}})
+    Rank(nodes, "a", {**network(), "sums": {}}).restore(rank.snapshot())
+    rank.train().stage()
+    assert not torch._utils._sparse_tensors_to_validate
+
+
 def test_the_copy_is_what_must_be_finite(nodes):
     rank = Rank(nodes, "a").train()
     moment = rank.state()["optimizer"][4]["exp_avg"]
@@ -167,7 +174,8 @@ def test_what_does_not_change_goes_in_once_a_run(nodes):
 def test_what_seemed_frozen_is_copied_once_it_changes(nodes, write, needed):
     rank = Rank(nodes, "a", tuned())
     for _ in range(40):
-        rank.train().stage(parts=())
+        rank.stage(parts=(), needed=False)
+    rank.train()
     nodes["a"].drop(names(shard for shard in rank.stage().held if "lasting" not in shard.name))
     write(rank.objects["model"])
     staged = rank.train().stage() if needed else rank.train().routine()

@@ -227,7 +227,10 @@ class Elsewhere:
 
 def loads(pickled: bytes, on_device: bool = True) -> Any:
     """Tensors go to this process's device of their type, or to the CPU if it has none."""
-    return _Unpickler(pickled, on_device).load()
+    try:
+        return _Unpickler(pickled, on_device).load()
+    finally:
+        torch._utils._validate_loaded_sparse_tensors()  # or torch would hold on to each of them
 
 
 class _Unpickler(pickle.Unpickler):
