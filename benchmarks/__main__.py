@@ -25,23 +25,22 @@ def main(argv: list[str] | None = None) -> int:
     )
     results.drop() if options.fresh else results.drop_other_sittings()
     end, undone = time.monotonic() + 60 * options.minutes, []
-    with Sitting(results, options.release, options.trial) as sitting:
-        for name in options.parts:
-            part, began = PARTS[name], time.monotonic()
-            if end - began < 0.75 * part.usual_s:
-                print(f"{name}: no time is left for it", flush=True)
-                undone.append(name)
-                continue
-            print(f"{name}:", flush=True)
-            # A part that is stuck must leave time for the others.
-            sitting.begin(name, min(end - began, 2 * part.usual_s + (300 if options.trial else 30)))
-            try:
-                part.measure(sitting)
-            except Exception:
-                traceback.print_exc()
-                sitting.drop_cluster()
-                undone.append(name)
-            print(f"{name} took {time.monotonic() - began:.0f} s", flush=True)
+    sitting = Sitting(results, options.release, options.trial)
+    for name in options.parts:
+        part, began = PARTS[name], time.monotonic()
+        if end - began < 0.75 * part.usual_s:
+            print(f"{name}: no time is left for it", flush=True)
+            undone.append(name)
+            continue
+        print(f"{name}:", flush=True)
+        # A part that is stuck must leave time for the others.
+        sitting.begin(name, min(end - began, 2 * part.usual_s + (300 if options.trial else 30)))
+        try:
+            part.measure(sitting)
+        except Exception:
+            traceback.print_exc()
+            undone.append(name)
+        print(f"{name} took {time.monotonic() - began:.0f} s", flush=True)
     if undone:
         print(f"Not done. To add them: python -m benchmarks {' '.join(undone)}")
     return int(bool(undone))

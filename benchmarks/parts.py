@@ -120,7 +120,7 @@ def sized(name: str, sitting: Sitting) -> None:
 def small(released: bool, sitting: Sitting) -> None:
     with sitting.running("tracked", released, watch={"spares": 1, "checkpoint_every_s": 10}) as run:
         healthy(sitting, run, 20 if sitting.trial else 200)
-        for fault in ("crash", "notice", "double", "vanish", "freeze", "crash"):
+        for fault in ("crash", "notice", "double", "vanish", "freeze"):
             sitting.record("fault", sitting.suffer(run, fault))
 
 
@@ -149,17 +149,17 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "small-plain": Part(small_plain, 55),
+    "small-plain": Part(small_plain, 45),
     "large": Part(large, 220),
     "large-ray": Part(large_ray, 240),
     "small": Part(partial(small, False), 130),
     "tiny": Part(partial(tiny, False, False), 25),
-    "tiny-extras": Part(partial(tiny, False, True), 25),
     "100mb": Part(partial(sized, "100mb"), 30),
     "2gb": Part(partial(sized, "2gb"), 110),
     "small-release": Part(partial(small, True), 140),
+    "tiny-extras": Part(partial(tiny, False, True), 25),
     "tiny-release": Part(partial(tiny, True, False), 25),
     "large-spare": Part(large_spare, 70),
     "small-ray": Part(small_ray, 80),
 }
-"""In their order. The first also starts Ray Train's lasting actors, and no target needs the last three."""
+"""In their order. No target needs the last three."""

@@ -17,6 +17,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 from benchmarks.results import ROOT
 from benchmarks.steps import WORKERS, Event, Log, all_past, reached
 from raywatch.journal.reader import RunNotFound, find_run
+from raywatch.node import procfs
 from testbed import Cluster, Node
 
 T = TypeVar("T")
@@ -136,11 +137,21 @@ class Run:
         self.wait(lambda: self.warm() and self._quiet(), "the cluster to come to rest", timeout_s)
 
     def _quiet(self) -> bool:
-        before = self._cpu_seconds()
+        # Beside workers that fill the cores, an understudy that is still importing gets hardly any CPU time.
+        before, runnable = self._cpu_seconds(), self._runnable()
         time.sleep(1)
         workers = {(event.address, event.pid) for event in self.workers().values()}
         busy = {key for key, used in self._cpu_seconds().items() if used - before.get(key, 0) > 0.15}
-        return len(workers) == WORKERS and busy <= workers
+        return len(workers) == WORKERS and busy | (runnable & self._runnable()) <= workers
+
+    def _runnable(self) -> set[tuple[str, int]]:
+        """The processes with a thread that runs or waits for a core."""
+        return {
+            (node.address, pid)
+            for node in self.cluster.nodes
+            for pid in node.processes()
+            if any(process_stat(node, f"{pid}/task/{thread}")[:1] == ["R"] for thread in _threads(node, pid))
+        }
 
     def _cpu_seconds(self) -> dict[tuple[str, int], float]:
         return {(node.address, pid): cpu_seconds(node, pid) for node in self.cluster.nodes for pid in node.processes()}
@@ -150,7 +161,11 @@ def cpu_seconds(node: Node, pid: int) -> float:
     return sum(map(int, process_stat(node, pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
-def process_stat(node: Node, pid: int) -> list[str]:
+def _threads(node: Node, pid: int) -> list[int]:
+    return procfs.numbers_in(f"{node.root}/proc/{pid}/task")
+
+
+def process_stat(node: Node, pid: int | str) -> list[str]:
     """The fields of /proc/PID/stat after the name. Empty if the process has ended."""
     try:
         fields = (node.root / f"proc/{pid}/stat").read_text().rpartition(")")[2].split()

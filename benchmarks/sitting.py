@@ -1,9 +1,8 @@
-"""One sitting on one machine: the cluster that its parts share, their results, and the time that is left."""
+"""One sitting on one machine: its runs, their results, and the time that is left."""
 
 import compileall
 import contextlib
 import io
-import shutil
 import subprocess
 import tarfile
 import time
@@ -14,26 +13,18 @@ from typing import Any
 from benchmarks import faults
 from benchmarks.results import ROOT, Results, Sample
 from benchmarks.runs import RayRun, fill
-from testbed import Cluster, wait_until
+from testbed import Cluster
 
 NODES = 3
-_REST_S, _RECOVERY_S, _CLEAN_UP_S = 20, 150, 12
+_REST_S, _RECOVERY_S = 30, 150
 
 
 class Sitting:
-    """Use it in a `with` statement. A `trial` takes short cuts, to try the benchmarks out."""
+    """A `trial` takes short cuts, to try the benchmarks out."""
 
     def __init__(self, results: Results, release: str, trial: bool) -> None:
         self.results, self.release, self.trial = results, release, trial
         self._part, self._deadline = "", 0.0
-        self._stack = contextlib.ExitStack()
-        self._cluster: Cluster | None = None
-
-    def __enter__(self) -> "Sitting":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.drop_cluster()
 
     def begin(self, part: str, seconds: float) -> None:
         """What is recorded from now on replaces that part's earlier results."""
@@ -45,62 +36,51 @@ class Sitting:
         shown = {name: round(value, 4) if isinstance(value, float) else value for name, value in sample.items()}
         print(f"  {kind}: {shown}", flush=True)
 
-    def drop_cluster(self) -> None:
-        self._stack.close()
-        self._cluster = None
-
     @contextlib.contextmanager
     def running(self, job: str, released: bool = False, **arguments: Any) -> Iterator[RayRun]:
-        """A run with one node free, under this checkout's raywatch or the `released` one."""
-        cluster = self._cluster = self._cluster or self._stack.enter_context(Cluster(nodes=0))
-        for node in cluster.nodes[NODES:]:
-            node.vanish()
-        cluster.forget_vanished()
-        fill(cluster, NODES)
-        source = self._unpack_release(cluster) if released else ROOT
-        run = RayRun(cluster, job, source=source, **arguments)
-        run.deadline = self._deadline
-        try:
-            yield run
-            imported = {event.note for event in run.log.read("source")}
-            if imported != {str(source)}:
-                raise RuntimeError(f"the workers were to import raywatch from {source}, and took {imported}")
-        except Exception:
-            self.results.keep_evidence(run.folder)
-            self.drop_cluster()
-            raise
-        run.driver.kill()
-        try:
-            cluster.forget_vanished()
-            wait_until(lambda: not cluster.leftovers(), _CLEAN_UP_S)
-            shutil.rmtree(run.folder, ignore_errors=True)
-        except TimeoutError:
-            self.drop_cluster()
+        """A run with one node free, under this checkout's raywatch or the `released` one.
+
+        A new cluster is quicker to have than the end of the run before, and gives each contender the same start.
+        """
+        with Cluster(nodes=0) as cluster:
+            fill(cluster, NODES)
+            source = self._unpack_release(cluster.shared / "release") if released else ROOT
+            run = RayRun(cluster, job, source=source, **arguments)
+            run.deadline = self._deadline
+            try:
+                yield run
+                imported = {event.note for event in run.log.read("source")}
+                if imported != {str(source)}:
+                    raise RuntimeError(f"the workers were to import raywatch from {source}, and took {imported}")
+            except Exception:
+                self.results.keep_evidence(run.folder)
+                raise
 
     def suffer(self, run: RayRun, fault: str, point: str = "step", at_step: int | None = None) -> Sample:
         """Bring one fault upon the run, at `at_step` or once it is at rest, and return what that cost."""
         run.tidy()
         fill(run.cluster, NODES + (fault == "double"))
+        rested = True
         if at_step is None:
-            with contextlib.suppress(TimeoutError):
+            try:
                 run.wait_for_rest(_REST_S)
+            except TimeoutError:
+                rested = False
             # Snapshots come at even steps, and right after one a rescue would have nothing to copy.
             at_step = (run.step() + 2) | 1
         known, began = len(run.incidents()), time.time()
         figures = faults.measure(run, fault, at_step, _RECOVERY_S, 8 if self.trial else faults.NOTICE_S, point)
-        sample = {"fault": fault, "point": point, **figures}
+        sample = {"fault": fault, "point": point, "rested": rested, **figures}
         if figures["outcome"] != "recovered":
             self.record("fault", sample)
             raise RuntimeError(f"after the {fault}: {figures['outcome']}")
         return sample | (_journalled(run, known) if run.watched else {"split": _logged_split(run, began, figures)})
 
-    def _unpack_release(self, cluster: Cluster) -> Path:
-        folder = cluster.shared / "release"
-        if not folder.exists():
-            archive = subprocess.check_output(["git", "archive", self.release, "raywatch"], cwd=ROOT)
-            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-                files.extractall(folder, filter="data")
-            compileall.compile_dir(folder, quiet=1)
+    def _unpack_release(self, folder: Path) -> Path:
+        archive = subprocess.check_output(["git", "archive", self.release, "raywatch"], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+        compileall.compile_dir(folder, quiet=1)
         return folder
 
 

@@ -70,12 +70,12 @@ def gaps(steps: Sequence[Event]) -> dict[int, list[float]]:
 
 
 def snapshot_pauses(steps: Sequence[Event], copy_s: float, epoch_ends: Sequence[int]) -> list[float]:
-    """The slower rank's gap, wherever every rank's was long enough for a copy of the state at thrice the plain speed.
+    """The slower rank's gap, wherever every rank's was long enough for a copy of the state at twice the plain speed.
 
     An epoch's end is left out, since it is a checkpoint, and so is the first step's, which has no memory to copy to.
     """
     within = (each for step, each in gaps(steps).items() if step > 1 and step not in epoch_ends)
-    return [max(each) for each in within if len(each) == WORKERS and min(each) > copy_s / 3]
+    return [max(each) for each in within if len(each) == WORKERS and min(each) > copy_s / 2]
 
 
 def downtime(steps: Sequence[Event], fault: Event, noticed_at: float | None) -> dict[str, float | None] | None:

@@ -49,7 +49,9 @@ def large_faults(folder: Path) -> str:
     names = ("detection_s", "rescue_s", "start_s", "setup_s", "restore_s", "first_step_s")
     rows = [
         [
-            FAULT_TITLES[s["fault"]] + (", after the update" if s["point"] == "update" else ""),
+            FAULT_TITLES[s["fault"]]
+            + (", after the update" if s["point"] == "update" else "")
+            + ("" if s.get("rested", True) else ", while processes were still starting"),
             title,
             f"**{s['downtime_s']:.1f}**" if "downtime_s" in s else s["outcome"],
             *(shown((s.get("split") or {}).get(name), 2) for name in names),
