@@ -138,20 +138,21 @@ class Run:
 
     def _quiet(self) -> bool:
         # Beside workers that fill the cores, an understudy that is still importing gets hardly any CPU time.
-        before, runnable = self._cpu_seconds(), self._runnable()
-        time.sleep(1)
+        before, runnable = self._cpu_seconds(), set(filter(_is_runnable, self._threads()))
+        for _ in range(10):
+            time.sleep(0.1)
+            runnable = set(filter(_is_runnable, runnable))
         workers = {(event.address, event.pid) for event in self.workers().values()}
         busy = {key for key, used in self._cpu_seconds().items() if used - before.get(key, 0) > 0.15}
-        return len(workers) == WORKERS and busy | (runnable & self._runnable()) <= workers
+        return len(workers) == WORKERS and busy | {(node.address, pid) for node, pid, _ in runnable} <= workers
 
-    def _runnable(self) -> set[tuple[str, int]]:
-        """The processes with a thread that runs or waits for a core."""
-        return {
-            (node.address, pid)
-            for node in self.cluster.nodes
-            for pid in node.processes()
-            if any(process_stat(node, f"{pid}/task/{thread}")[:1] == ["R"] for thread in _threads(node, pid))
-        }
+    def _threads(self) -> list[tuple[Node, int, int]]:
+        processes = [(node, pid) for node in self.cluster.nodes for pid in node.processes()]
+        return [
+            (node, pid, thread)
+            for node, pid in processes
+            for thread in procfs.numbers_in(f"{node.root}/proc/{pid}/task")
+        ]
 
     def _cpu_seconds(self) -> dict[tuple[str, int], float]:
         return {(node.address, pid): cpu_seconds(node, pid) for node in self.cluster.nodes for pid in node.processes()}
@@ -161,8 +162,9 @@ def cpu_seconds(node: Node, pid: int) -> float:
     return sum(map(int, process_stat(node, pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
-def _threads(node: Node, pid: int) -> list[int]:
-    return procfs.numbers_in(f"{node.root}/proc/{pid}/task")
+def _is_runnable(thread: tuple[Node, int, int]) -> bool:
+    node, pid, number = thread
+    return process_stat(node, f"{pid}/task/{number}")[:1] == ["R"]
 
 
 def process_stat(node: Node, pid: int | str) -> list[str]:

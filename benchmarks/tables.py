@@ -51,7 +51,7 @@ def large_faults(folder: Path) -> str:
         [
             FAULT_TITLES[s["fault"]]
             + (", after the update" if s["point"] == "update" else "")
-            + ("" if s.get("rested", True) else ", while processes were still starting"),
+            + ("" if s.get("rested", True) else ", not at rest"),
             title,
             f"**{s['downtime_s']:.1f}**" if "downtime_s" in s else s["outcome"],
             *(shown((s.get("split") or {}).get(name), 2) for name in names),
