@@ -23,10 +23,11 @@ test: $(VENV)/.dev
 	$(BIN)/$(PYTEST) --durations 25 $(ARGS)
 
 # The tests that need no Ray cluster, on the newest Python that Ray supports and the newest of every package.
+# Of the simulator's schedules, only the first are repeated.
 test-newest: $(VENV)/.dev
 	$(BIN)/uv venv --quiet --allow-existing --seed --python $(NEWEST_PYTHON) .venv-newest
 	$(BIN)/uv pip install --quiet --upgrade --python .venv-newest --editable '.[dev]'
-	PATH="$(CURDIR)/.venv-newest/bin:$$PATH" $(PYTEST) -m 'not ray' $(ARGS)
+	PATH="$(CURDIR)/.venv-newest/bin:$$PATH" $(PYTEST) -m 'not ray' -k 'not (slow and simulator)' $(ARGS)
 
 # Runs cluster.yaml's set-up commands with the Python of its image. tests/launcher then starts its nodes from the result.
 image: $(VENV)/.dev
