@@ -1,6 +1,5 @@
-"""The real supervisor, verdicts, journal and panel, fed simulated heartbeats."""
+"""The real supervisor, verdicts, snapshot coordinator, journal and panel, on a simulated cluster."""
 
-import asyncio
 import contextlib
 import gc
 import os
@@ -9,121 +8,168 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from pyarrow.fs import LocalFileSystem
-from raywatch.supervisor.snapshots.keeper import Keeper
-from raywatch.supervisor.supervisor import Plan, Supervisor
 
+import raywatch
 from benchmarks.results import Results, parser
-from benchmarks.simulated import SimulatedCluster
-from raywatch import WatchConfig
-from raywatch.checkpoint.storage import Storage
-from raywatch.diagnose.retries import Allowance
 from raywatch.journal.objects import encode
 from raywatch.journal.reader import find_run
-from raywatch.supervisor.announcer import Announcer
-from raywatch.supervisor.seats import Demand
+from raywatch.journal.writer import Journal
+from raywatch.supervisor.lifecycle import Lifecycle
+from raywatch.supervisor.states import State
+from testbed.simulator import Fault, Job, Product, Scenario, World
+from testbed.simulator.invariants import Invariants
+from testbed.simulator.journal import MemoryJournal
+from testbed.simulator.loop import Handle, VirtualLoop
 
-FAULTS_A_DAY = 48
+PER_NODE, FAULTS_A_DAY, SETTLED_S, MEASURED_S = 8, 48, 8.0, 10.0
 
 
-class TimedSupervisor(Supervisor):
-    ticks_s: list
+class TimedLoop(VirtualLoop):
+    """Adds up the CPU time of all but the simulator's own callbacks."""
 
-    async def _tick(self):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cpu_s = 0.0
+        self.ticks: list[tuple[float, float]] = []
+        """When each ran, and its CPU time."""
+
+    def call(self, handle: Handle) -> None:
+        if (getattr(handle.callback, "__module__", None) or "").startswith("testbed"):
+            return super().call(handle)
+        self.timed(super().call, handle)
+
+    def timed(self, function: Callable[..., None], *arguments: Any) -> None:
+        began = time.thread_time()
+        function(*arguments)
+        self.cpu_s += time.thread_time() - began
+
+
+class TimedLifecycle(Lifecycle):
+    _loop: TimedLoop
+
+    def post(self, message: Any) -> None:
+        self._loop.timed(super().post, message)
+
+    async def _tick(self) -> float:
         began = time.thread_time()
         pause_s = await super()._tick()
-        self.ticks_s.append(time.thread_time() - began)
+        self._loop.ticks.append((self._loop.now, time.thread_time() - began))
         return pause_s
 
 
-@contextlib.asynccontextmanager
-async def simulated_run(folder, ranks, pace=1.0):
-    name, filesystem = f"ranks-{ranks}-{pace}", LocalFileSystem()
-    path = f"{folder}/{name}"
-    with SimulatedCluster(ranks, pace).in_place_of_ray() as cluster:
-        announcer = Announcer(filesystem, path, name)
-        announcer.journal.emit("run_started", min_workers=ranks, max_workers=ranks)
-        plan = Plan(name, name, WatchConfig(), Demand({"GPU": 1}, "PACK", ranks, ((),) * ranks, 0), Allowance(), 60, 0)
-        supervisor = TimedSupervisor(
-            plan, cluster, announcer, Keeper(Storage(filesystem, path, 3, 300), None, announcer.emit), print
-        )
-        supervisor.ticks_s = []
-        try:
-            yield supervisor, cluster, announcer
-        finally:
-            await supervisor.leave_seats(rescue=False)
-            await supervisor.close("finished", "")
-            announcer.journal.close()
+class QuickInvariants(Invariants):
+    """Leaves out the two checks that look at every node from within the supervisor's own calls."""
+
+    def overwriting(self, *_: Any) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    giving_back = overwriting
 
 
-async def start(supervisor, cluster):
-    cluster.first_step = supervisor.attempt.step if supervisor.attempt else 0
-    attempt = await supervisor.begin_attempt()
-    await attempt.gather(lambda: list(range(len(attempt.workers))), print)
-    cluster.began = time.monotonic()
-    await supervisor.launched(attempt, cluster.first_step)
-    while attempt.first_step_at is None:
-        await asyncio.sleep(0.002)
-    return attempt
+class RealJournalToo(MemoryJournal):
+    real: Journal
+
+    def emit(self, kind: str, /, **fields: Any) -> None:
+        super().emit(kind, **fields)
+        self.real.emit(kind, **fields)
+
+    def incident(self, incident: raywatch.Incident) -> None:
+        super().incident(incident)
+        self.real.incident(incident)
+
+    def observe(self, *seen: Any) -> None:
+        self.real.observe(*seen)
+
+    def status(self) -> dict[str, Any]:
+        return self.real.status()
 
 
-async def crash(supervisor, cluster, attempt):
-    rank = attempt.number % len(attempt.workers)
-    cluster.dead.add(attempt.workers[rank].pid)
-    verdict, reason = await supervisor.recover(await asyncio.wrap_future(attempt.verdict))
-    assert (verdict.ranks, reason) == ((rank,), None), (verdict, reason)
+class MeasuredWorld(World):
+    """Its wall clock jumps ahead by `jump_s` after each fault."""
+
+    journal_type, invariants_type = RealJournalToo, QuickInvariants
+    jump_s = 0.0
+    on_enter: Callable[[State], None]
+
+    def time(self) -> float:
+        return super().time() + self.jump_s * len(self.faults.fired)
+
+    def enter(self, state: State) -> None:
+        super().enter(state)
+        self.on_enter(state)
 
 
-async def measure_ticks(folder, ranks, seconds=10):
-    async with simulated_run(folder, ranks) as (supervisor, cluster, announcer):
-        attempt = await start(supervisor, cluster)
-        await asyncio.sleep(3)  # Understudies are started once, after the first step.
-        supervisor.ticks_s, cpu_s = [], time.process_time() - cluster.own_cpu_s
-        await asyncio.sleep(seconds)
-        ticks_s, cpu_s = list(supervisor.ticks_s), time.process_time() - cluster.own_cpu_s - cpu_s
-        began = time.thread_time()
-        encode(find_run(announcer.journal.status()["name"]).snapshot())
-        panel_s, began = time.thread_time() - began, time.monotonic()
-        await crash(supervisor, cluster, attempt)
-        await start(supervisor, cluster)
-        return {
-            "ranks": ranks,
-            "tick_ms": round(1000 * statistics.median(ticks_s), 1),
-            "worst_tick_ms": round(1000 * max(ticks_s), 1),
-            "cores": round(cpu_s / seconds, 2),
-            "panel_ms": round(1000 * panel_s, 1),
-            "restart_s": round(time.monotonic() - began, 2),
-        }
+@contextlib.contextmanager
+def simulated_run(folder: str, name: str, ranks: int, faults: tuple[Fault, ...]) -> Iterator[MeasuredWorld]:
+    job = Job(steps_per_epoch=16, step_s=0.5, import_s=0.3, state_bytes=10**9)
+    scenario = Scenario(faults, job, ranks, machines=-(-ranks // PER_NODE), seats=PER_NODE, reads_gpus=True)
+    world = MeasuredWorld(scenario, Product(lifecycle=TimedLifecycle), TimedLoop())
+    world.journal.real = Journal(LocalFileSystem(), f"{folder}/{name}", name, warn=print, clock=world.time)
+    with contextlib.closing(world.journal.real):
+        yield world
 
 
-async def measure_week(folder, ranks=64, days=7):
-    """A fault each half hour. The wall clock jumps from one to the next."""
-    real_time, skipped_s, megabytes = time.time, 0.0, []
+def measure_ticks(folder: str, ranks: int) -> dict[str, float]:
+    name, cpu_at = f"ranks-{ranks}", {}
+
+    def note(moment: object) -> None:
+        cpu_at.setdefault(moment, loop.cpu_s)
+
+    with simulated_run(folder, name, ranks, (Fault("crash", after_s=SETTLED_S + MEASURED_S, rank=1),)) as world:
+        loop, world.on_enter = world.loop, lambda state: note((state, len(world.attempts)))
+        for at in (SETTLED_S, SETTLED_S + MEASURED_S):
+            loop.call_at(at, note, at)
+        world.run()
+    assert [incident.cause for incident in world.incidents] == ["process_killed"], world.format_trace()
+    ticks_s = [cpu_s for at, cpu_s in loop.ticks if SETTLED_S <= at < SETTLED_S + MEASURED_S]
+    began = time.thread_time()
+    encode(find_run(name).snapshot())
+    return {
+        "ranks": ranks,
+        "tick_ms": round(1000 * statistics.median(ticks_s), 1),
+        "worst_tick_ms": round(1000 * max(ticks_s), 1),
+        "cores": round((cpu_at[SETTLED_S + MEASURED_S] - cpu_at[SETTLED_S]) / MEASURED_S, 2),
+        "panel_ms": round(1000 * (time.thread_time() - began), 1),
+        "restart_s": round(cpu_at[State.TRAINING, 2] - cpu_at[SETTLED_S + MEASURED_S], 2),
+    }
+
+
+def measure_week(folder: str, ranks: int = 64, days: int = 7, faults_a_day: int = FAULTS_A_DAY) -> dict[str, Any]:
+    """Only the memory that raywatch's own lines have taken counts."""
+    megabytes: list[float] = []
+    ours = [tracemalloc.Filter(True, f"{Path(raywatch.__file__).parent}/*")]
+
+    def weigh(state: State) -> None:
+        if state is State.TRAINING and len(world.faults.fired) >= faults_a_day * (len(megabytes) + 1):
+            world.forget_past()
+            world.loop.ticks.clear()
+            gc.collect()
+            traces = tracemalloc.take_snapshot().filter_traces(ours).traces
+            megabytes.append(round(sum(trace.size for trace in traces) / 1e6, 2))
+
+    crashes = tuple(Fault("crash", State.TRAINING, after_s=2.2, rank=n % ranks) for n in range(days * faults_a_day))
     tracemalloc.start()
-    with mock.patch("time.time", lambda: real_time() + skipped_s):
-        async with simulated_run(folder, ranks, pace=0.02) as (supervisor, cluster, announcer):
-            for _ in range(days):
-                for _ in range(FAULTS_A_DAY):
-                    attempt = await start(supervisor, cluster)
-                    skipped_s += 86400 / FAULTS_A_DAY
-                    await crash(supervisor, cluster, attempt)
-                    announcer.collect(0)
-                supervisor.ticks_s.clear()
-                await asyncio.sleep(2.5)  # The journal writes what it holds.
-                gc.collect()
-                megabytes.append(round(tracemalloc.get_traced_memory()[0] / 1e6, 2))
-    tracemalloc.stop()
-    return {"ranks": ranks, "faults": days * FAULTS_A_DAY, "megabytes_after_each_day": megabytes}
+    try:
+        with simulated_run(folder, "week", ranks, crashes) as world:
+            world.jump_s, world.on_enter = 86400 / faults_a_day, weigh
+            world.run()
+    finally:
+        tracemalloc.stop()
+    return {"ranks": ranks, "faults": len(crashes), "megabytes_after_each_day": megabytes}
 
 
 def main(argv: list[str] | None = None) -> int:
     options = parser(__doc__).parse_args(argv)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, RAYWATCH_HOME=f"{folder}/home"):
         for ranks in (64, 512, 4096):
-            Results(options.results, "scale").record(asyncio.run(measure_ticks(folder, ranks)), "ranks")
-        Results(options.results, "week").record(asyncio.run(measure_week(folder)), "ranks")
+            Results(options.results, "scale").record(measure_ticks(folder, ranks), "ranks")
+        Results(options.results, "week").record(measure_week(folder), "ranks")
     return 0
 
 

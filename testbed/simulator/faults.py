@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from testbed.simulator.world import World
 
 _AGAIN_S = 0.05
+_NEVER_S = 900.0
+"""The job trains on for no longer than this to wait for a fault's moment."""
 _ERROR = "OSError: [Errno 116] Stale file handle"
 
 CAUSES: dict[str, tuple[Cause, ...]] = {
@@ -82,7 +84,7 @@ class Faults:
         self._struck: Worker | None = None
         self._messages_until = dict.fromkeys(("late_messages", "lost_messages", "repeated_messages"), 0.0)
         self._epochs = world.scenario.job.epochs
-        self._begun_epochs = 1
+        self._begun_epochs, self._given_up_at = 1, 0.0
 
     @property
     def calm_at(self) -> float:
@@ -92,7 +94,7 @@ class Faults:
         """Unless the job says how many it has, the epoch that follows the last fault's is left out."""
         if self._epochs is None and epoch >= self._begun_epochs:
             at_the_end = len(self._left) == 1 and self._awaits_point == "final"
-            if self._left and not at_the_end:
+            if self._left and not at_the_end and self._loop.now < self._given_up_at:
                 self._begun_epochs = epoch + 1
             else:
                 self._epochs = epoch
@@ -133,6 +135,7 @@ class Faults:
         if not self._left:
             return
         fault = self._left[0]
+        self._given_up_at = self._loop.now + fault.after_s + _NEVER_S
         if fault.at_latest_s is not None:
             self._timer = self._loop.call_later(fault.at_latest_s, self._fire)
         self._awaits_state = fault.state

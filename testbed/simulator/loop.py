@@ -112,6 +112,9 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self._cancel_tasks()
             asyncio._set_running_loop(None)
 
+    def call(self, handle: Handle) -> None:
+        handle.callback(*handle.arguments)
+
     def _run_ready(self) -> None:
         ready = self._ready
         for _ in range(_MOST_CALLS_AT_ONCE):
@@ -119,7 +122,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
                 return
             handle = ready.popleft()
             if handle.callback is not None:
-                handle.callback(*handle.arguments)
+                self.call(handle)
         raise Stuck(f"the loop spins at {self.now:.3f} s")
 
     def _advance(self) -> None:

@@ -76,6 +76,8 @@ class Scenario:
     """On each machine."""
     strategy: str = "PACK"
     shares_seat: bool = True
+    reads_gpus: bool = False
+    """Heartbeats carry a reading of each healthy GPU too, which only costs time."""
     autoscaling: Autoscaling | None = None
     config: WatchConfig = field(default_factory=WatchConfig)
     allowance: Allowance = field(default_factory=Allowance)

@@ -70,7 +70,7 @@ class Worker(Process):
         self.progress = Progress(machine.loop)
         self.rank: Rank | None = None
         self.place = "import"
-        self.gpus: tuple[GpuReading, ...] = ()
+        self.gpus = (GpuReading(0, f"GPU-{self.pid}", "simulated", 97.0, 60.0),) if world.scenario.reads_gpus else ()
         self._exit: Exit | None = None
         self._script: Script | None = None
         self._waits = False

@@ -28,6 +28,8 @@ _RANDOM_NAMES = re.compile(r"(?<=\d{9})-\w{6}-[0-9a-f]{6}\b|\S*/unsaved/\S+")
 class World:
     """After `run`, a test reads what happened from its attributes."""
 
+    journal_type, invariants_type = MemoryJournal, Invariants
+
     def __init__(self, scenario: Scenario, product: Product | None = None, loop: VirtualLoop | None = None) -> None:
         self.scenario, self._product, self.loop = scenario, product or Product(), loop or VirtualLoop()
         self.random = random.Random(scenario.seed)
@@ -46,8 +48,8 @@ class World:
         self.latest_attempt = 0
         self.reported_weights = Weights()
         """An untracked job's last checkpoint."""
-        self.journal, self.scheduler = MemoryJournal(self, NAME), Scheduler(self)
-        self.invariants, self.faults = Invariants(self), Faults(self)
+        self.journal, self.scheduler = self.journal_type(self, NAME), Scheduler(self)
+        self.invariants, self.faults = self.invariants_type(self), Faults(self)
         self.bucket = Bucket(self.invariants.committed, self.invariants.deleting)
         for seats in (0, *[scenario.seats] * scenario.machines):
             self.add_machine(seats)
@@ -80,6 +82,11 @@ class World:
         """How long a call to storage takes that begins now."""
         waits_s = max(self.bucket.slow_until - self.loop.now, 0.0)
         return waits_s + _STORAGE_CALL_S + size / self.scenario.storage_bytes_per_s
+
+    def forget_past(self) -> None:
+        """Lets go of the product's objects that only the record of a long run keeps alive."""
+        del self.said[:], self.events[:], self.attempts[:-2]
+        self.journal.incidents = dict(list(self.journal.incidents.items())[-4:])
 
     def trace(self, text: str) -> None:
         self.events.append((self.loop.now, text))
