@@ -92,9 +92,10 @@ class AttemptSnapshots:
             self._rescuing = True
             if not rescuer.offers(updated=False):
                 await rescuer.hear_the_blamed()
+            safe_key = safe()
             for rank, standing in sorted(rescuer.standings.items()):
                 for share in standing.staged:
-                    if share.key > safe() and share.save is not Save.FINAL:
+                    if share.key > safe_key and share.save is not Save.FINAL:
                         self.receive(rank, share)
             await self.settle()
             for each in self.rounds.take_all():  # They lack a share, which may have been copied twice.

@@ -1,6 +1,7 @@
 """Which node's store holds which shards, and the calls that change that."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -41,6 +42,7 @@ class ShardInventory:
         """Only these may be dropped: a store also holds shards that a worker has not told of yet."""
         self._prepared: dict[str, Sequence[int]] = {}
         self._live_at: dict[str, float] = {}
+        self._looked_at, self._live = -math.inf, frozenset[str]()
         self._fetching: list[Fetches] = []
         self.bytes_per_s = 200e6
         """Between two nodes, as last measured."""
@@ -120,7 +122,7 @@ class ShardInventory:
         try:
             while not answer.done():
                 await wait_for([answer], min(_LOOK_EVERY_S * max(1, (now() - began) / 5), 1.0))
-                live_at = now() if node in self.places().live else live_at
+                live_at = now() if answer.done() or self._was_just_live(node) else live_at
                 if not answer.done() and (now() - live_at > _SILENT_S or now() - began > timeout_s):
                     raise StoreLost("a node's store did not answer")
         finally:
@@ -129,6 +131,12 @@ class ShardInventory:
             self._held[node].clear()
             self._prepared.pop(node, None)
         return answer.result()
+
+    def _was_just_live(self, node: str) -> bool:
+        """Every node may have a call under way, and `places` looks at all seats."""
+        if now() - self._looked_at >= _LOOK_EVERY_S:
+            self._looked_at, self._live = now(), self.places().live
+        return node in self._live
 
     def _link(self, node: str) -> StoreLink:
         link, held = self._stores.at(node), self._held.setdefault(node, set())
