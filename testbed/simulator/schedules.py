@@ -1,6 +1,7 @@
 """Makes a scenario from a seed."""
 
 import random
+from dataclasses import replace
 
 from raywatch.config import WatchConfig
 from raywatch.diagnose.retries import Allowance
@@ -45,11 +46,12 @@ def schedule(seed: int) -> Scenario:
     )
     kinds = [kind for kind in KINDS if tracked or kind not in _NEED_TRACKING]
     machines = rng.randint(-(-least // per_machine), full + (rng.random() < 0.2))
-    if machines < 2:
-        kinds.remove("cut")
-    if autoscaling and full < 2 and "cut" in kinds:
+    if machines < 2 or (autoscaling and full < 2):
         kinds.remove("cut")
     faults = _faults(rng, kinds, replaces=autoscaling is None)
+    if damages := any(each.kind == "damaged_checkpoint" for each in faults):  # It takes two checkpoints.
+        step = 2 * job.steps_per_epoch + 3
+        faults = (replace(faults[0], state=None, point=None, step=step, after_s=0.0, at_latest_s=None), *faults[1:])
     return Scenario(
         faults,
         job,
@@ -61,7 +63,7 @@ def schedule(seed: int) -> Scenario:
         autoscaling=autoscaling,
         config=WatchConfig(spares, hang_timeout_s=8, startup_timeout_s=15, checkpoint_every_s=pick((2, 4, 300))),
         allowance=Allowance(max_failures=-1) if len(faults) > 3 else Allowance(),
-        keep=pick((2, 3) if any(each.kind == "damaged_checkpoint" for each in faults) else (1, 2, 3)),
+        keep=pick((2, 3) if damages else (1, 2, 3)),
         dead_after_s=pick((10.0, 60.0)),
         store_bytes=pick((float("inf"), float("inf"), 1.5 * job.state_bytes)),
         seed=seed,
