@@ -31,7 +31,10 @@ PER_NODE, FAULTS_A_DAY, SETTLED_S, MEASURED_S = 8, 48, 8.0, 10.0
 
 
 class TimedLoop(VirtualLoop):
-    """Adds up the CPU time of all but the simulator's own callbacks."""
+    """Adds up the CPU time of all but the simulator's own callbacks.
+
+    That time passes on its clock too, so that events pile up behind a busy supervisor as they really would.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +50,8 @@ class TimedLoop(VirtualLoop):
     def timed(self, function: Callable[..., None], *arguments: Any) -> None:
         began = time.thread_time()
         function(*arguments)
-        self.cpu_s += time.thread_time() - began
+        took_s = time.thread_time() - began
+        self.cpu_s, self.now = self.cpu_s + took_s, self.now + took_s
 
 
 class TimedLifecycle(Lifecycle):
@@ -111,8 +115,13 @@ def simulated_run(folder: str, name: str, ranks: int, faults: tuple[Fault, ...])
     scenario = Scenario(faults, job, ranks, machines=-(-ranks // PER_NODE), seats=PER_NODE, reads_gpus=True)
     world = MeasuredWorld(scenario, Product(lifecycle=TimedLifecycle), TimedLoop())
     world.journal.real = Journal(LocalFileSystem(), f"{folder}/{name}", name, warn=print, clock=world.time)
-    with contextlib.closing(world.journal.real):
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 25 * ranks))  # as the controller does
+    try:
         yield world
+    finally:
+        gc.set_threshold(*thresholds)
+        world.journal.real.close()
 
 
 def measure_ticks(folder: str, ranks: int) -> dict[str, float]:
