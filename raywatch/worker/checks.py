@@ -59,6 +59,8 @@ class Checks:
     def run(self, capture: Capture, own: Own, at_edge: bool) -> None:
         """Call it at every boundary, and then `raise_findings`."""
         step, final = capture.position.step, capture.position.final
+        if step - self._start > EARLY_STEPS and step % self._stride and not at_edge and self._after is None:
+            return
         first, new = self._last is None, self._last is not None and step > self._last[0]
         # These are the same boundaries on every rank, so a rank can wait there for the others.
         agreed = first or at_edge or (new and step - self._start <= 2)

@@ -23,7 +23,7 @@ class _Entry:
     staged: Staged
     checked: bool = False
     release: bool | None = None
-    """None until it is plain whether the loop breaks off at this boundary. False if it has."""
+    """None until it is plain whether the loop breaks off at this boundary. False for one to discard."""
 
 
 class Outbox:
@@ -38,12 +38,12 @@ class Outbox:
         """The latest messages."""
 
     def put(self, staged: Staged) -> None:
+        """Replaces one of the same key that is still held back, so that the supervisor judges no skipped copy."""
         entry = _Entry(staged)
         with self._changed:
-            # An empty share of the same boundary would end the supervisor's round before this one came.
-            last = self._waiting[-1].staged if self._waiting and self._waiting[-1].release is None else None
-            if last is not None and last.key == staged.key and not last.held and not last.save:
-                self._waiting.pop()
+            for earlier in self._waiting:
+                if earlier.release is None and earlier.staged.key == staged.key:
+                    earlier.release, entry.staged = False, replace(staged, save=staged.save or earlier.staged.save)
             self._waiting.append(entry)
         if sum(shard.size for shard in staged.held) > INLINE_BYTES:
             self._checker.submit(self._check, entry)

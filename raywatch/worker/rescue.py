@@ -60,7 +60,9 @@ class Donor:
                 live, why = None, "the GPU was stuck between an update and the next batch"
         if live is not None:
             update = None
-        settles_in_s = max(status.settles_in_s, _BUSY_S * (copying or self._outbox.busy))
+        settles_in_s = max(
+            status.usually_in_s if update else status.settles_in_s, _BUSY_S * (copying or self._outbox.busy)
+        )
         return Standing(
             status.step,
             live and live.position.key,

@@ -59,7 +59,11 @@ class Resumption:
         restore(self._group, self._values, self._link.rank)
         self.forget()
         if self.repeat is not None:
-            self.repeat.begin()
+            try:
+                self.repeat.begin()
+            except Exception as error:  # the weights are replaced after the update in any case
+                said = f"the last update could not be taken back ({error!r}), so that step's loss may differ"
+                self._link.send(Restored(said))
 
     def forget(self) -> None:
         self._values = None

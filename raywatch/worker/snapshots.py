@@ -70,7 +70,7 @@ class SnapshotTaker:
             self._own.pin()
             hand = deal.hands[self._link.rank]
             staged = self._stage(capture, hand, deal.count, needed, alone=False)
-            if not staged.flaw and (staged.pause_s or needed):
+            if not staged.flaw and (staged.held or not hand):
                 self._taken = key
             self._outbox.put(replace(staged, save=save))
 

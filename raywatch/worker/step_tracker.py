@@ -54,6 +54,9 @@ class Status(NamedTuple):
     why: str
     """Why there is no `live`."""
     settles_in_s: float
+    """How much longer a boundary may take to come."""
+    usually_in_s: float
+    """Likewise, if the rest of this iteration is like the last one's."""
 
 
 class StepTracker:
@@ -62,7 +65,8 @@ class StepTracker:
         self.live: Capture | None = None
         """Set in CLEAN, and only there."""
         self.halt: Halt | None = None
-        self._update: Update | None = None
+        self.update: Update | None = None
+        """None if the state was not clean when the update began."""
         self._why = "the fault came before the first step"
         self._trusted = True
         self._depth = 0
@@ -84,7 +88,7 @@ class StepTracker:
             self.state, self.live, self.step, self._trusted = State.CLEAN, capture, capture.position.step, trusted
             self._boundary_by = 0.0
             if not capture.events:  # A GPU may be stuck between the update and this boundary, with the host ahead.
-                self._update = None
+                self.update = None
 
     def trust(self, trusted: bool) -> None:
         """Whether this boundary's state can still be had later. Not so in a loop that writes before its update."""
@@ -98,7 +102,7 @@ class StepTracker:
             first = self.state is not State.UPDATING and self.state is not State.UPDATED
             if first:
                 self.step, self._depth = self.step + 1, 0
-                self._update = self.live and Update(self.live, ())
+                self.update = self.live and Update(self.live, ())
             self.state, self.live, self._why = State.UPDATING, None, "the fault came in the middle of an update"
             self._depth += 1
             self._began = monotonic()
@@ -109,11 +113,6 @@ class StepTracker:
     def in_inner_step(self) -> bool:
         return self._depth > 1
 
-    @property
-    def update(self) -> Update | None:
-        """None if the state was not clean when the update began."""
-        return self._update
-
     def end_update(self, step: OptimizerStep | None) -> None:
         """Without `step`, the update cannot be offered to a rescue."""
         if self.state is not State.UPDATING:
@@ -121,12 +120,11 @@ class StepTracker:
         self._depth -= 1
         if self._depth:
             return
-        update, self._ended = self._update, monotonic()
-        usual_s = 2 * self._after_update_s + _LEAST_AFTER_UPDATE_S if step else float("inf")
+        update, self._ended = self.update, monotonic()
         with self._lock:
             self.state, self._why = State.UPDATED, "the fault came between an update and the next batch"
-            self._update = update and step and Update(update.boundary, (*update.steps, step))
-            self._boundary_by = self._ended + min(self._ended - self._began + AFTER_UPDATE_S, usual_s)
+            self.update = update and step and Update(update.boundary, (*update.steps, step))
+            self._boundary_by = self._ended + (self._ended - self._began) + AFTER_UPDATE_S
 
     def interrupt(self) -> None:
         """An exception has left the loop. What is clean stays clean."""
@@ -138,7 +136,7 @@ class StepTracker:
 
     def dirty(self, why: str) -> None:
         with self._lock:
-            self.state, self.live, self._update, self._why, self._boundary_by = State.DIRTY, None, None, why, 0.0
+            self.state, self.live, self.update, self._why, self._boundary_by = State.DIRTY, None, None, why, 0.0
 
     def request_halt(self, request: Halt) -> None:
         with self._lock:
@@ -147,13 +145,17 @@ class StepTracker:
 
     def status(self) -> Status:
         with self._lock:
+            now, usual_by = monotonic(), self._boundary_by
+            if self.state is State.UPDATED:
+                usual_by = min(usual_by, self._ended + 2 * self._after_update_s + _LEAST_AFTER_UPDATE_S)
             return Status(
                 self.state,
                 self.step,
                 self.live if self._trusted else None,
-                None if self.state is State.UPDATING else self._update,
+                None if self.state is State.UPDATING else self.update,
                 WRITTEN_OUTSIDE if self.live else self._why,
-                max(0.0, self._boundary_by - monotonic()),
+                max(0.0, self._boundary_by - now),
+                max(0.0, usual_by - now),
             )
 
     def _may_update(self) -> bool:

@@ -31,12 +31,12 @@ def undo_step(optimizer: Optimizer, settings: list[dict[str, Any]], skipped: Ite
         if "momentum_buffer" in state:
             parameter.add_(state["momentum_buffer"], alpha=float(group["lr"]))
         else:
-            _undo_adam(parameter, state, group)
+            _undo_adam(parameter, state, {"decoupled_weight_decay": isinstance(optimizer, AdamW), **group})
 
 
 def _undo_adam(parameter: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
     lr, step, (beta1, beta2) = float(group["lr"]), float(state["step"]), map(float, group["betas"])
-    kept = 1 - lr * group["weight_decay"] if group.get("decoupled_weight_decay") else 1
+    kept = 1 - lr * group["weight_decay"] if group["decoupled_weight_decay"] else 1
     tensors = [parameter, state["exp_avg"], state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]]
     tensors = [torch.atleast_1d(torch.view_as_real(each) if each.is_complex() else each) for each in tensors]
     rows = max(1, _CHUNK * len(tensors[0]) // max(1, parameter.numel())) if parameter.is_cpu else len(tensors[0]) or 1

@@ -1,11 +1,10 @@
 """Notices that tensors have been written, from torch's counts and from a few of their values."""
 
+import ctypes
 from collections.abc import Callable
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,30 +12,33 @@ from raywatch.checkpoint.tensors import to_bytes
 from raywatch.worker.fingerprints import by_kind, diagonal
 
 _VALUES = 64
+_FORMATS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _version, _address = attrgetter("_version"), Tensor.data_ptr
 
 ToHost = Callable[[Tensor], Tensor]
 
 
 class _Sampler:
-    """Takes the same few values of some tensors of one dtype and device, in one operation."""
+    """Takes the same few values of some tensors of one dtype and device."""
 
     def __init__(self, tensors: list[Tensor], indices: list[int]) -> None:
         self.indices = indices
-        self._views = views = [diagonal(tensors[index], _VALUES) for index in indices]
-        self.sizes = [view.nbytes for view in views]
-        self._memory: np.ndarray | None = None
-        size = views[0].element_size()
-        if views[0].is_cpu and size <= 8 and any(self.sizes) and not any(view.data_ptr() % size for view in views):
-            # torch takes ten times as long to join the views as NumPy does to pick the values by their addresses.
-            # `_views` keeps their memory alive, and what lies between them is never read.
-            places = np.concatenate([each.data_ptr() // size + each.stride(0) * np.arange(len(each)) for each in views])
-            first, last = int(places.min()), int(places.max())
-            about = {"version": 3, "shape": (last - first + 1,), "typestr": f"=u{size}", "data": (first * size, True)}
-            self._memory, self._places = np.asarray(SimpleNamespace(__array_interface__=about)), places - first
+        self._views = [diagonal(tensors[index], _VALUES) for index in indices]
+        first = self._views[0]
+        # torch takes several times as long to join the views. They keep the memory alive all the same.
+        self._memory = list(map(_memory_of, self._views)) if first.is_cpu and first.element_size() in _FORMATS else None
+        self.sizes = [each.nbytes for each in self._memory or self._views]
 
-    def take(self) -> Any:
-        return torch.cat(self._views) if self._memory is None else self._memory[self._places]
+    def take(self) -> bytes | Tensor:
+        return torch.cat(self._views) if self._memory is None else b"".join(map(memoryview.tobytes, self._memory))
+
+
+def _memory_of(view: Tensor) -> memoryview:
+    count, stride, size = len(view), view.stride(0), view.element_size()
+    if not count:
+        return memoryview(b"")
+    span = (ctypes.c_char * (((count - 1) * stride + 1) * size)).from_address(view.data_ptr())
+    return memoryview(span).cast("B").cast(_FORMATS[size])[:: stride or 1]
 
 
 class Reading(NamedTuple):
@@ -45,7 +47,7 @@ class Reading(NamedTuple):
     tensors: list[Tensor]
     versions: list[int]
     addresses: list[int]
-    samples: list[tuple[_Sampler, Any]]
+    samples: list[tuple[_Sampler, bytes | Tensor]]
 
     def written(self) -> bool:
         """torch counts no write through `.data`, and none by a fused optimizer."""
@@ -89,5 +91,5 @@ class WriteWatch:
         return Reading(tensors, list(map(_version, tensors)), addresses, samples)
 
 
-def _as_bytes(values: Any, to_host: ToHost) -> bytes:
-    return to_bytes([to_host(values)])[0] if isinstance(values, Tensor) else values.tobytes()
+def _as_bytes(values: bytes | Tensor, to_host: ToHost) -> bytes:
+    return to_bytes([to_host(values)])[0] if isinstance(values, Tensor) else values

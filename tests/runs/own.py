@@ -65,3 +65,18 @@ def diverging(config):
             if state.step == 12 and len(attempts.read_text()) <= config["times"]:
                 next(model.parameters()).data.fill_(torch.nan)
     return fingerprint(model)
+
+
+def waiting(config):
+    """After each update the ranks reduce their loss, which fails if one is dead, and report, which then hangs."""
+    fault, (model, optimizer) = Injector(config), build()
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    state = raywatch.track(model=model, optimizer=optimizer, schedule=schedule)
+    for step in state.steps(20):
+        update(model, optimizer)
+        fault("updated", step)
+        torch.distributed.all_reduce(torch.zeros(1))
+        schedule.step()
+        fault("reduced", step)
+        ray.train.report({"step": step})
+    return fingerprint(model)

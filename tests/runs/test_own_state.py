@@ -36,3 +36,11 @@ def test_nan_weights_go_back_once_and_end_the_run_if_they_return(local_ray):
     assert once.incidents[0]["resumed_step"] <= 12
     assert "the NaN or infinite weights came back" in always.finish()["message"]
     assert [each["action"] for each in always.incidents] == ["restart", "gave_up"]
+
+
+def test_a_survivor_that_waits_after_its_update_costs_no_step(local_ray):
+    faults = [Fault("kill", 1, 7, point="updated"), Fault("kill", 0, 13, point="reduced")]
+    clean, run = Run(local_ray, "own.waiting"), Run(local_ray, "own.waiting", faults)
+    assert run.value() == clean.value()
+    assert [(each["resumed_step"], each["steps_redone"]) for each in run.incidents] == [(7, 0), (13, 0)]
+    assert run.lines("reports") == clean.lines("reports") != []

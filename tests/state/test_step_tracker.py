@@ -72,7 +72,7 @@ def test_a_rescue_waits_only_for_a_boundary_that_can_come(monkeypatch):
     monkeypatch.setattr("raywatch.worker.step_tracker.monotonic", lambda: 100.0)
     waits = [after(f"clean begin {rest}").status().settles_in_s for rest in ("", "end", "end raise", "raise")]
     assert waits == pytest.approx([5, 0.15, 0, 0])
-    assert after("clean begin end capture clean begin end").status().settles_in_s == pytest.approx(0.02)
+    assert after("clean begin end capture clean begin end").status().usually_in_s == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize(

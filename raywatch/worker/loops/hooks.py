@@ -27,4 +27,11 @@ def _hook(method: Any, name: str) -> Callable[..., None]:
 
     untraced = torch.compiler.disable(call)  # costs microseconds, so it is used only under torch.compile
     is_compiling = torch.compiler.is_dynamo_compiling
-    return lambda *_: untraced() if is_compiling() else call()
+
+    def hook(optimizer: object, arguments: object, keywords: object) -> None:
+        if is_compiling():
+            untraced()
+        elif (alive := owner()) is not None:
+            function(alive, name)
+
+    return hook

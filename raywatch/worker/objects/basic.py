@@ -91,13 +91,14 @@ class TrackedModule(TrackedObject):
             value for value in self._parameters.values() if is_dense(value) and not value.is_inference()
         ]
         self._buffers = {key: homes[id(value)] for key, value in entries.items() if id(value) in homes}
+        self._only_tensors = len(self._keys) == len(self._parameters) + len(self._buffers)
 
     def current(self) -> dict[str, Any]:
         return {self._bare(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
 
     def own(self) -> Any:
-        if len(self._keys) == len(self._parameters) + len(self._buffers):
-            return {key: home[name] for key, (home, name) in self._buffers.items()}
+        if self._only_tensors:
+            return {key: home[name] for key, (home, name) in self._buffers.items()} if self._buffers else {}
         return {key: value for key, value in self.current().items() if key not in self._parameters}
 
     def shared(self) -> Any:

@@ -51,6 +51,8 @@ class Leftovers(TrackedObject):
         self.all_pending = False
 
     def current(self) -> Any:
+        if not (self._loose or self.all_pending or len(self._optimizers) > 1):
+            return {}
         gradients = {
             f"{name} {index}": parameter.grad
             for name, optimizer in self._optimizers.items()
