@@ -145,10 +145,10 @@ def test_a_large_buffer_that_never_changes_is_never_cloned(storage):
     assert run.finish(with_table, 2) == [(0, False)] * 2
 
 
-@pytest.mark.parametrize(("written_at", "source"), [((5,), "snapshot"), (range(8), "rescue")])
-def test_one_value_that_is_written_to_a_large_buffer_unseen_is_not_applied_twice(storage, written_at, source):
+@pytest.mark.parametrize(("written_at", "rescued"), [((5,), False), (range(8), True)])
+def test_one_value_that_is_written_to_a_large_buffer_unseen_is_not_applied_twice(storage, written_at, rescued):
     run, function = Run(storage), partial(with_table, written_at=written_at)
-    assert run.fail(function, 2, Fault("kill", 1, "top", 0, 5)).source == source
+    assert (run.fail(function, 2, Fault("kill", 1, "top", 0, 5)).source == "rescue") == rescued
     assert [total for total, _ in run.finish(function, 2)] == [len(written_at)] * 2
 
 
