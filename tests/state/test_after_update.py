@@ -1,8 +1,10 @@
 """A survivor that waits after its update gives its weights, and the run ends as if there had been no fault."""
 
+import contextlib
 import functools
 import tempfile
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.state.harness import Fault, ProcessCrew, ThreadCrew, folder
 from tests.state.run import PATIENT, Run
+from tests.state.test_own_state import parts, update
 
 NEWEST = replace(PATIENT, exact_s=-1)
 """An older snapshot is never preferred for being exact."""
@@ -230,3 +233,31 @@ def test_after_a_resize_the_data_goes_on_from_what_the_rescued_weights_have_seen
 def test_real_processes_with_ddp(storage):
     run, batches = recover(storage, Job(norm=True), Fault("kill", 0, "zeroed", 0, 6), crew=ProcessCrew)
     assert (run.rescues[0].source, batches[0]) == ("rescue", 6)
+
+
+class Device:
+    """Plays a `SideStream`. What is queued after it has got stuck never ends."""
+
+    stuck = False
+    drain = adopt_thread = staticmethod(lambda: None)
+    current = staticmethod(contextlib.nullcontext)
+
+    def record(self):
+        return [SimpleNamespace(query=lambda done=not self.stuck: done)]
+
+
+def test_a_host_that_has_run_ahead_of_a_stuck_gpu_gives_the_update_before(tmp_path, storage):
+    def function(me, stuck_at=None):
+        model, optimizer = parts()
+        state = me.track(model=model, optimizer=optimizer)
+        me.attachment().rank.group.side = device = Device()
+        for step in state.steps(9):
+            update(me, model, optimizer)
+            me.point("updated", 0, step)
+            device.stuck = step == stuck_at  # in a collective, for which the host does not wait
+        return model.weight.tolist()
+
+    run = Run(storage)
+    rescue = run.fail(functools.partial(function, stuck_at=5), 2, Fault("kill", 1, "updated", 0, 5))
+    assert (rescue.step, rescue.source) == (5, "rescue") and "the GPU was stuck" in rescue.why
+    assert run.finish(function, 2) == Run(folder(tmp_path / "whole")).finish(function, 2)
