@@ -66,6 +66,7 @@ class Heartbeat:
 def node_folder(run_id: str) -> Path:
     """Where a run's workers leave things for their sentinel."""
     node_id = ray.get_runtime_context().get_node_id()
-    folder = Path(_ray.session_folder(), "raywatch", f"{run_id}-{node_id[:8]}")
+    # Nodes on one machine share the session's folder, and the ids from Ray's fake provider differ only at the end.
+    folder = Path(_ray.session_folder(), "raywatch", f"{run_id}-{node_id[-8:]}")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
