@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 _AGAIN_S = 0.05
 _NEVER_S = 900.0
 """The job trains on for no longer than this to wait for a fault's moment."""
-_ERROR = "OSError: [Errno 116] Stale file handle"
+_ERRORS = {"error": "OSError: [Errno 116] Stale file handle", "bug": "ZeroDivisionError: division by zero"}
 
 CAUSES: dict[str, tuple[Cause, ...]] = {
     "crash": (Cause.PROCESS_KILLED,),
     "error": (Cause.STORAGE,),
+    "bug": (Cause.USER_ERROR,),
     "freeze": (Cause.HANG,),
     "hang": (Cause.HANG,),
     "gpu_fault": (Cause.GPU_HARDWARE,),
@@ -218,9 +219,10 @@ class Faults:
         return self._strike(self._worker(fault), Worker.die)
 
     def _error(self, fault: Fault) -> _Hit | None:
-        return self._strike(
-            self._worker(fault, lambda each: each.works), lambda each: each.fail(Raised(_ERROR, _ERROR))
-        )
+        raised = Raised(_ERRORS[fault.kind], _ERRORS[fault.kind])
+        return self._strike(self._worker(fault, lambda each: each.works), lambda each: each.fail(raised))
+
+    _bug = _error
 
     def _freeze(self, fault: Fault) -> _Hit | None:
         return self._strike(self._worker(fault), Worker.freeze)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from raywatch.checkpoint.folders import MANIFEST
 from raywatch.checkpoint.snapshot import Key, Position, Snapshot
 from raywatch.diagnose.causes import Cause
-from raywatch.diagnose.retries import FRUITLESS_ATTEMPTS
+from raywatch.diagnose.retries import FRUITLESS_ATTEMPTS, Allowance
 from raywatch.journal.incident import Incident
 from raywatch.messages.reports import ReportTag
 from raywatch.messages.snapshots import Save, Staged
@@ -40,7 +40,7 @@ _LEAST_OVERDUE_S = 10.0
 _ENDING = (State.RESCUING, State.CLEARING)
 _TAKES_NODES = ("node_vanishes", "node_shuts_down", "all_nodes_vanish")
 _LOSES_SHARDS = ("store_dies", "node_vanishes", "node_shuts_down", "node_goes_silent", "all_nodes_vanish", "notice")
-_SURVIVED = ("crash", "error", "freeze", "hang", "gpu_fault", "node_vanishes", "node_shuts_down", "node_goes_silent")
+_SURVIVED = ("crash", "error", "bug", "freeze", "hang", "gpu_fault", "node_vanishes", "node_shuts_down", "node_goes_silent")
 
 
 class Invariant(Enum):
@@ -346,9 +346,9 @@ class Invariants:
         self._check_own_errors()
         if launch.state is State.FINISHED:
             self._check_result()
-        elif launch.state is State.FAILED and not launch.outcome.unsaved:
+        elif launch.state is State.FAILED and not launch.outcome.unsaved and not launch.ended_by_bug:
             troubles = sum(bool(CAUSES[each.fault.kind]) or each.incidents for each in world.faults.fired)
-            justified = troubles >= FRUITLESS_ATTEMPTS or self._scenario.allowance != type(self._scenario.allowance)()
+            justified = troubles >= FRUITLESS_ATTEMPTS or self._scenario.allowance != Allowance()
             self.require(justified, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, "the run has given up")
         if launch.outcome.unsaved:
             excused = any(each.fault.kind in ("full_storage", *_LOSES_SHARDS, "cut") for each in world.faults.fired)

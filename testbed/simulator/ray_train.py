@@ -129,7 +129,7 @@ class Launch:
         self.attempt: Attempt | None = None
         self.judged: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self.outcome: messages.Outcome | None = None
-        self.interrupted = self.closed = False
+        self.interrupted = self.ended_by_bug = self.closed = False
         self.places: Callable[[], Places]
         config, score = scenario.config, Score("score", "max") if scenario.job.scored else None
         storage = Storage(world.bucket, f"bucket/{NAME}", scenario.keep, config.checkpoint_every_s, score)
@@ -157,6 +157,7 @@ class Launch:
             attempt.ended = True
             if answer is None or answer.verdict is None or answer.gave_up:
                 break
+        self.ended_by_bug = bool(getattr(answer, "gave_up", None)) and answer.verdict.cause is Cause.USER_ERROR
         self.outcome = await ask(messages.Stop(failed=not self.interrupted))
         await ask(messages.Close(self.lifecycle.state.value))
         self.closed = True

@@ -170,9 +170,9 @@ class World:
             self.scheduler.forget(machine)
 
     async def _launch_until_over(self) -> None:
-        """After Ctrl-C, the user launches the run again."""
+        """After Ctrl-C, or after mending a bug, the user launches the run again."""
         self.faults.arm()
-        while not self.launches or self.launch.state is State.STOPPED:
+        while not self.launches or self.launch.state is State.STOPPED or self.launch.ended_by_bug:
             self.loop.cancel_other_tasks()
             self.launches.append(Launch(self, self._product))
             self.enter(State.WAITING)
