@@ -59,8 +59,12 @@ class CheckpointFolders:
     def begin(self, step: int, attempt: str) -> str:
         """Makes a folder for the nodes to write to, and returns its name. It is no checkpoint until `commit`."""
         name = f"step-{step:09d}-{attempt}-{uuid.uuid4().hex[:6]}"
-        files.write(self._filesystem, f"{self.path(name)}/{UNFINISHED}", b"")
+        self.mark_unfinished(name)
         return name
+
+    def mark_unfinished(self, name: str) -> None:
+        """`prune` then deletes the folder, and nothing takes it for a checkpoint that has lost its manifest."""
+        files.write(self._filesystem, f"{self.path(name)}/{UNFINISHED}", b"")
 
     def commit(self, manifest: Manifest) -> None:
         """Writes the manifest, if all its files are there."""

@@ -40,7 +40,17 @@ _LEAST_OVERDUE_S = 10.0
 _ENDING = (State.RESCUING, State.CLEARING)
 _TAKES_NODES = ("node_vanishes", "node_shuts_down", "all_nodes_vanish")
 _LOSES_SHARDS = ("store_dies", "node_vanishes", "node_shuts_down", "node_goes_silent", "all_nodes_vanish", "notice")
-_SURVIVED = ("crash", "error", "bug", "freeze", "hang", "gpu_fault", "node_vanishes", "node_shuts_down", "node_goes_silent")
+_SURVIVED = (
+    "crash",
+    "error",
+    "bug",
+    "freeze",
+    "hang",
+    "gpu_fault",
+    "node_vanishes",
+    "node_shuts_down",
+    "node_goes_silent",
+)
 
 
 class Invariant(Enum):

@@ -62,7 +62,7 @@ def schedule(seed: int) -> Scenario:
         shares_seat=rng.random() < 0.9,
         autoscaling=autoscaling,
         config=WatchConfig(spares, hang_timeout_s=8, startup_timeout_s=15, checkpoint_every_s=pick((2, 4, 300))),
-        allowance=Allowance(max_failures=-1) if len(faults) > 3 else Allowance(),
+        allowance=Allowance(max_failures=-1, controller_failure_limit=10) if len(faults) > 3 else Allowance(),
         keep=pick((2, 3) if damages else (1, 2, 3)),
         dead_after_s=pick((10.0, 60.0)),
         store_bytes=pick((float("inf"), float("inf"), 1.5 * job.state_bytes)),

@@ -163,3 +163,19 @@ def test_a_run_whose_storage_stays_full_says_where_its_last_state_is():
 def test_a_healthy_uneven_run_is_never_restarted(tracked, job):
     world = simulate(Scenario(job=Job(tracked, epochs=2, **job), workers=3, machines=3))
     assert not world.incidents and len(world.attempts) == 1
+
+
+def test_a_file_that_a_silent_node_writes_late_is_not_taken_for_a_damaged_checkpoint():
+    silence = Fault("node_goes_silent", point="forward", step=8, node=1, after_s=1, for_s=8)
+    faults = silence, Fault("all_nodes_vanish", after_s=9, replaced_after_s=1)
+    world = simulate(Scenario(faults, Job(epochs=2, state_bytes=10**9), workers=1, machines=1))
+    assert world.launch.state is State.FINISHED and not any("damaged" in key for key in world.journal.warnings)
+
+
+def test_a_survivor_on_a_leaving_node_keeps_the_snapshot_when_rank_0s_node_is_lost():
+    """Nothing can be mirrored to a node that leaves, so its own description of the snapshot must stay."""
+    notice = Fault("notice", node=2, after_s=3, for_s=60)
+    faults = notice, Fault("node_vanishes", point="evaluation", node=1, replaced_after_s=1)
+    job = Job(epochs=1, steps_per_epoch=12, evaluation_s=1)
+    world = simulate(Scenario(faults, job, workers=(1, 2)))
+    assert world.attempts[1].resume.snapshot.position.step == 11

@@ -98,8 +98,10 @@ class AttemptSnapshots:
                     if share.key > safe_key and share.save is not Save.FINAL:
                         self.receive(rank, share)
             await self.settle()
-            for each in self.rounds.take_all():  # They lack a share, which may have been copied twice.
+            # They lack a share, which may have been copied twice.
+            for each in self.rounds.take_all():
                 if each.key > safe() and any(each.candidates()):
+                    await self._inventory.refresh()  # A share that came a second time may name what has been dropped.
                     self._on_round(self, each, await self._close_rescued(each, rescuer))
             return await self._take_live(rescuer, safe, step_s), rescuer.why
         finally:

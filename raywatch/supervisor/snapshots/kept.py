@@ -68,7 +68,10 @@ class KeptSnapshots:
             await self._inventory.mirror(snapshot.shards, training)
             if not snapshot.updated and self._inventory.has(snapshot.shards):
                 place = next((place for place, each in enumerate(self.all) if each is snapshot), 0)
-                self.all = self.all[place:]
+                # Another node's description of the same moment stands in for a layout that has got no mirror.
+                alone = sum(snapshot.layout.name in names for names in self._inventory.view().values()) < 2
+                twins = [each for each in self.all[:place] if alone and each.moment == snapshot.moment]
+                self.all = [*twins[-1:], *self.all[place:]]
                 self._on_change()
 
     def _transfer(self, work: Coroutine[Any, Any, None]) -> None:

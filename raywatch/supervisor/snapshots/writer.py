@@ -92,13 +92,16 @@ class CheckpointWriter:
         self.on_commit(self._archive.folders.path(manifest.name), manifest.metrics or {})
 
     async def write(self, snapshot: Snapshot, attempt: str, archive: Archive, on: str | None = None) -> Manifest:
-        """Raises if it fails, and then leaves nothing behind. `on` is the node that must write."""
+        """Raises if it fails, and then leaves at most an empty folder. `on` is the node that must write."""
         name = await archive.off_loop(archive.folders.begin, snapshot.position.step, attempt)
         try:
             return await archive.commit(name, snapshot, await self._write_files(snapshot, name, archive, on))
-        except Exception:
+        except Exception as error:
             with contextlib.suppress(OSError):
                 await archive.off_loop(archive.folders.delete, name)
+                if isinstance(error, StoreLost):
+                    # A silent node may yet write its file, which must not look like what is left of a checkpoint.
+                    await archive.off_loop(archive.folders.mark_unfinished, name)
             raise
 
     async def _work(self) -> None:
@@ -165,4 +168,6 @@ class CheckpointWriter:
             await asyncio.wait(tasks.values())  # All, or a file could appear in a folder that has been deleted.
         finally:
             self._writing_on = ()
+        if lost := [error for task in tasks.values() if isinstance(error := task.exception(), StoreLost)]:
+            raise lost[0]
         return {file: task.result() for file, task in tasks.items()}
