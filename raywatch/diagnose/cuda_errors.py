@@ -8,8 +8,8 @@ from raywatch.diagnose.advice import ADVICE
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.explain import Finding, explain
-from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers, when
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.view import RankView, View, name, numbers, when
 
 _LIBRARY = r"CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)"
 _AMBIGUOUS = re.compile(
@@ -40,11 +40,11 @@ def is_ambiguous(text: str) -> bool:
     return _AMBIGUOUS.search(text) is not None
 
 
-def find_suspects(snapshot: Snapshot) -> list[Suspect]:
+def find_suspects(view: View) -> list[Suspect]:
     """The ranks with such an error. None are named if something else explains the failure."""
     suspects = []
-    for rank in snapshot.ranks:
-        if (trouble := _trouble(rank, snapshot)) is None:
+    for rank in view.ranks:
+        if (trouble := _trouble(rank, view)) is None:
             continue
         finding, age_s = trouble
         line = next(filter(is_ambiguous, finding.evidence), None)
@@ -55,19 +55,19 @@ def find_suspects(snapshot: Snapshot) -> list[Suspect]:
     return suspects
 
 
-def judge_suspects(snapshot: Snapshot, limits: Limits, suspects: list[Suspect]) -> Verdict | None:
+def judge_suspects(view: View, limits: Limits, suspects: list[Suspect]) -> Verdict | None:
     """None while other ranks may yet meet the same error."""
-    all_heard = all(_trouble(rank, snapshot) for rank in snapshot.ranks)
-    wait_s = FRESH_READING_S if all_heard else limits.silence_s if snapshot.under_way else _FIRST_USE_S
+    all_heard = all(_trouble(rank, view) for rank in view.ranks)
+    wait_s = FRESH_READING_S if all_heard else limits.silence_s if view.under_way else _FIRST_USE_S
     if max(suspect.age_s for suspect in suspects) < wait_s:
         return None
     ranks, line = [suspect.rank for suspect in suspects], suspects[0].line
     nodes = {rank.node.id: rank.node for rank in ranks}
-    everywhere = nodes.keys() == {rank.node.id for rank in snapshot.ranks}
+    everywhere = nodes.keys() == {rank.node.id for rank in view.ranks}
     library = re.search(_LIBRARY, line) is not None
 
     def verdict(cause: Cause, remedy: Remedy, why: str, advice: str) -> Verdict:
-        summary = f"{name(ranks)} failed {when(snapshot)}{why}: {line}"
+        summary = f"{name(ranks)} failed {when(view)}{why}: {line}"
         return Verdict(cause, remedy, numbers(ranks), summary, (line,), advice, unsure=remedy is Remedy.RETIRE)
 
     if library and any(map(_is_full, ranks)):
@@ -76,7 +76,7 @@ def judge_suspects(snapshot: Snapshot, limits: Limits, suspects: list[Suspect]) 
         why = " on every node"
     elif everywhere and ranks[0].node.runs_driver:
         why = " on the run's only node, which is the driver's"
-    elif snapshot.retired_in_vain:
+    elif view.retired_in_vain:
         why = ", as the attempt before did on another node"
     else:
         return verdict(Cause.GPU_HARDWARE, Remedy.RETIRE, "", ADVICE[Cause.GPU_HARDWARE])
@@ -86,9 +86,9 @@ def judge_suspects(snapshot: Snapshot, limits: Limits, suspects: list[Suspect]) 
     return verdict(Cause.ENVIRONMENT, Remedy.END, why, _ADVICE)
 
 
-def _trouble(rank: RankView, snapshot: Snapshot) -> tuple[Finding, float] | None:
+def _trouble(rank: RankView, view: View) -> tuple[Finding, float] | None:
     """What went wrong for this rank, and how long ago."""
-    if failure := rank.failure or (snapshot.start_failure if rank.failed_to_join else None):
+    if failure := rank.failure or (view.start_failure if rank.failed_to_join else None):
         return failure.finding, failure.age_s
     if rank.exit is None:
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raywatch.config import WatchConfig
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import RankView
+from raywatch.diagnose.view import RankView
 
 QUICK_S, SLOW_S = 2.0, 4.0
 LEAST_TRACKED_S, LEAST_UNTRACKED_S = 10.0, 120.0

@@ -7,8 +7,8 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.cuda_errors import FRESH_READING_S, find_suspects, is_ambiguous, judge_suspects
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.explain import explain
-from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, name, numbers, when
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.view import Failure, NodeView, RankView, View, name, numbers, when
 from raywatch.diagnose.words import format_ranks
 
 _LOST = "The cloud's event log says why the machine went. A spare, WatchConfig(spares={}), makes the next loss cheaper."
@@ -25,25 +25,25 @@ _REMEDIES = {
 _TOLD_BY_OUTPUT = {*_SYMPTOMS, *_REMEDIES, Cause.SHARED_MEMORY, Cause.HOST_OOM} - {Cause.USER_ERROR, Cause.ENVIRONMENT}
 
 
-def judge_faults(snapshot: Snapshot, limits: Limits) -> Verdict | None:
-    if verdict := judge_silence(snapshot, limits) or judge_gpus(snapshot):
+def judge_faults(view: View, limits: Limits) -> Verdict | None:
+    if verdict := judge_silence(view, limits) or judge_gpus(view):
         return verdict
-    if suspects := find_suspects(snapshot):
-        return judge_suspects(snapshot, limits, suspects)
-    return judge_exits(snapshot, limits) or judge_failures(snapshot, limits)
+    if suspects := find_suspects(view):
+        return judge_suspects(view, limits, suspects)
+    return judge_exits(view, limits) or judge_failures(view, limits)
 
 
 def is_lost(node: NodeView, silence_s: float) -> bool:
     return node.gone is not None or node.unanswered_s >= silence_s
 
 
-def judge_silence(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+def judge_silence(view: View, limits: Limits) -> Verdict | None:
     """A silent node is lost only when nothing else shows it to be alive."""
     # Peers finish the step they are in, so the stall may be a little shorter than the silence.
-    advancing = snapshot.stalled_s < limits.silence_s / 2
+    advancing = view.stalled_s < limits.silence_s / 2
     lost = [
         rank
-        for rank in snapshot.ranks
+        for rank in view.ranks
         if is_lost(rank.node, limits.silence_s) and (rank.node.gone is not None or not advancing)
     ]
     if not lost:
@@ -51,35 +51,35 @@ def judge_silence(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     nodes = list({rank.node.id: rank.node for rank in lost}.values())
     reasons = [node.gone or f"{node.address} has not answered for {node.unanswered_s:.0f} s" for node in nodes]
     cause, what = (Cause.PREEMPTION, "preempted") if nodes[0].draining else (Cause.NODE_LOST, "lost")
-    summary = f"{name(lost)} {_was(lost)} {what} {when(snapshot)}: {reasons[0]}"
+    summary = f"{name(lost)} {_was(lost)} {what} {when(view)}: {reasons[0]}"
     seats = sum(rank.node.id == nodes[0].id for rank in lost)
     return Verdict(cause, Remedy.RESTART, numbers(lost), summary, tuple(reasons), _LOST.format(seats))
 
 
-def judge_gpus(snapshot: Snapshot) -> Verdict | None:
-    faults = [(rank, f"GPU {gpu.index}: {gpu.fault}") for rank in snapshot.ranks for gpu in rank.gpus if gpu.fault]
+def judge_gpus(view: View) -> Verdict | None:
+    faults = [(rank, f"GPU {gpu.index}: {gpu.fault}") for rank in view.ranks for gpu in rank.gpus if gpu.fault]
     if not faults:
         return None
     ranks = list({rank.rank: rank for rank, _ in faults}.values())
-    summary = f"{name(ranks)} had a hardware fault {when(snapshot)} on {faults[0][1]}"
+    summary = f"{name(ranks)} had a hardware fault {when(view)} on {faults[0][1]}"
     return Verdict(Cause.GPU_HARDWARE, Remedy.RETIRE, numbers(ranks), summary, tuple(text for _, text in faults))
 
 
-def judge_exits(snapshot: Snapshot, limits: Limits) -> Verdict | None:
-    deaths = [(rank, *_read_death(rank)) for rank in snapshot.ranks if rank.exit is not None]
+def judge_exits(view: View, limits: Limits) -> Verdict | None:
+    deaths = [(rank, *_read_death(rank)) for rank in view.ranks if rank.exit is not None]
     if not deaths:
         return None
     first, cause, how, evidence = min(deaths, key=lambda death: death[1] in _SYMPTOMS)
-    silence = any(rank.node.silent_s > limits.silence_s / 2 for rank in snapshot.ranks)
-    if cause in _SYMPTOMS and silence and snapshot.stalled_s < 2 * limits.silence_s:
+    silence = any(rank.node.silent_s > limits.silence_s / 2 for rank in view.ranks)
+    if cause in _SYMPTOMS and silence and view.stalled_s < 2 * limits.silence_s:
         return None  # NCCL aborts a survivor when its peer goes, so the silence may yet turn out to be the cause.
-    raised = {rank.failure.finding.cause for rank in snapshot.ranks if rank.failure}
+    raised = {rank.failure.finding.cause for rank in view.ranks if rank.failure}
     if cause in _SYMPTOMS and Cause.NON_FINITE in raised:
         return None
     ranks = [rank for rank, other, _, _ in deaths if other is cause]
     remedy = Remedy.RESTART if first.gpu_error else _REMEDIES.get(cause, Remedy.RESTART)
-    summary, advice = f"{name(ranks)} died {when(snapshot)}: {how}", ""
-    if first.uses_gib and not snapshot.under_way and first.exit and first.exit.signal in _CRASHES:
+    summary, advice = f"{name(ranks)} died {when(view)}: {how}", ""
+    if first.uses_gib and not view.under_way and first.exit and first.exit.signal in _CRASHES:
         summary, advice = f"{summary}, with NCCL_NET=gIB set", GIB
     return Verdict(cause, remedy, numbers(ranks), summary, evidence, advice)
 
@@ -110,19 +110,19 @@ def _read_death(rank: RankView) -> tuple[Cause, str, tuple[str, ...]]:
     return Cause.PROCESS_KILLED, how + last, (how, *output)
 
 
-def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
+def judge_failures(view: View, limits: Limits) -> Verdict | None:
     """A dead or silent peer outranks an exception, so an exception waits until the peers have been heard from."""
-    failed = [(rank, rank.failure) for rank in snapshot.ranks if rank.failure]
-    failures = [failure for _, failure in failed] + ([snapshot.start_failure] if snapshot.start_failure else [])
+    failed = [(rank, rank.failure) for rank in view.ranks if rank.failure]
+    failures = [failure for _, failure in failed] + ([view.start_failure] if view.start_failure else [])
     if not failures:
         return None
     first = min(failures, key=_precedence)
     cause = first.finding.cause or Cause.UNKNOWN
     waited_s = max(failure.age_s for failure in failures)
-    all_heard = all(rank.node.silent_s < first.age_s for rank in snapshot.ranks)
+    all_heard = all(rank.node.silent_s < first.age_s for rank in view.ranks)
     if waited_s < (2 if not all_heard else 1 if cause in _SYMPTOMS else 0) * limits.silence_s:
         return None
-    if first is snapshot.start_failure and is_ambiguous(first.text) and waited_s < FRESH_READING_S:
+    if first is view.start_failure and is_ambiguous(first.text) and waited_s < FRESH_READING_S:
         return None  # The next heartbeats say which ranks met it.
 
     ranks = [rank for rank, failure in failed if _alike(failure, first)]
@@ -131,11 +131,11 @@ def judge_failures(snapshot: Snapshot, limits: Limits) -> Verdict | None:
     if not ranks:
         summary = f"the workers did not start: {first.headline}"
         return Verdict(cause, remedy, (), summary, evidence, first.finding.advice, raised=True)
-    summary = f"{name(ranks)} failed {when(snapshot)}: {first.headline}"
+    summary = f"{name(ranks)} failed {when(view)}: {first.headline}"
     if contained := ranks[0].gpu_error:
         return Verdict(Cause.GPU_HARDWARE, Remedy.RESTART, numbers(ranks), summary, (contained, *evidence))
-    if cause is Cause.COLLECTIVE_TIMEOUT and (absent := [rank for rank in snapshot.ranks if not rank.failure]):
-        summary = f"{name(absent)} kept {format_ranks(numbers(ranks))} waiting {when(snapshot)}: {first.headline}"
+    if cause is Cause.COLLECTIVE_TIMEOUT and (absent := [rank for rank in view.ranks if not rank.failure]):
+        summary = f"{name(absent)} kept {format_ranks(numbers(ranks))} waiting {when(view)}: {first.headline}"
         return Verdict(cause, remedy, numbers(absent), summary, evidence, ADVICE[cause])
     sound = cause is not Cause.GPU_HARDWARE
     return Verdict(cause, remedy, numbers(ranks), summary, evidence, first.finding.advice, raised=sound)

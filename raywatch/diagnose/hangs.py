@@ -9,9 +9,9 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.evidence import Collective, Frame, GpuReading, Stack
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import RankView, Snapshot, name, numbers, when
 from raywatch.diagnose.stacks import may_wait_for_cuda, user_frame, waits_in
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.view import RankView, View, name, numbers, when
 from raywatch.diagnose.words import counted, format_ranks
 
 # Above what an idle Ray worker's own threads use.
@@ -62,33 +62,33 @@ def waits_for_data(stacks: tuple[Stack, ...]) -> bool:
     return any("/ray/data/" in frame.file for stack in stacks if stack.training for frame in stack.frames)
 
 
-def judge_stall(snapshot: Snapshot, limits: Limits) -> Verdict | None:
-    if verdict := _judge_stopped(snapshot, limits):
+def judge_stall(view: View, limits: Limits) -> Verdict | None:
+    if verdict := _judge_stopped(view, limits):
         return verdict
-    if any(rank.phase <= Phase.RENDEZVOUS for rank in snapshot.ranks):
-        return _judge_rendezvous(snapshot, limits)
-    if snapshot.stalled_s < limits.first_s or not snapshot.inspected:
+    if any(rank.phase <= Phase.RENDEZVOUS for rank in view.ranks):
+        return _judge_rendezvous(view, limits)
+    if view.stalled_s < limits.first_s or not view.inspected:
         return None
     groups: Groups = defaultdict(list)
-    for rank in snapshot.ranks:
+    for rank in view.ranks:
         groups[_doing(rank, limits)].append(rank)
-    if len(groups[Doing.DONE]) + len(groups[Doing.UNHEARD]) == len(snapshot.ranks):
+    if len(groups[Doing.DONE]) + len(groups[Doing.UNHEARD]) == len(view.ranks):
         return None
-    starved = snapshot.no_free_cpu and snapshot.stalled_s >= min(AUTOSCALER_REACTS_S, limits.working_s)
+    starved = view.no_free_cpu and view.stalled_s >= min(AUTOSCALER_REACTS_S, limits.working_s)
     if starved and groups[Doing.DATA] and not groups[Doing.WORKING]:
         summary = f"{name(groups[Doing.DATA])} got no data{_at(groups[Doing.DATA][0])}: Ray Data has no CPU to run on"
         return Verdict(Cause.ENVIRONMENT, Remedy.END, numbers(groups[Doing.DATA]), summary, (summary,), _NO_CPU)
     if busy := groups[Doing.WORKING] + groups[Doing.DATA]:
-        return _judge_slow(snapshot, limits, busy, groups)
+        return _judge_slow(view, limits, busy, groups)
     idle = groups[Doing.IDLE] + groups[Doing.UNHEARD]
-    if not idle and groups[Doing.CUDA] and (verdict := _judge_cut(snapshot, f"at step {snapshot.step:,}")):
+    if not idle and groups[Doing.CUDA] and (verdict := _judge_cut(view, f"at step {view.step:,}")):
         return verdict
     # A rank in CUDA may only be waiting for an idle one.
     if idle := idle or groups[Doing.CUDA]:
-        if snapshot.stalled_s < limits.idle_s:
-            return _judge_slow(snapshot, limits, idle, groups)
-        return _hang(snapshot, idle, groups)
-    return _judge_all_waiting(snapshot, limits, groups)
+        if view.stalled_s < limits.idle_s:
+            return _judge_slow(view, limits, idle, groups)
+        return _hang(view, idle, groups)
+    return _judge_all_waiting(view, limits, groups)
 
 
 def _doing(rank: RankView, limits: Limits) -> Doing:
@@ -114,53 +114,53 @@ def _doing(rank: RankView, limits: Limits) -> Doing:
     return Doing.WORKING if work.cpus >= WORKING_CPUS else Doing.IDLE
 
 
-def _judge_stopped(snapshot: Snapshot, limits: Limits) -> Verdict | None:
-    stopped = [rank for rank in snapshot.ranks if rank.stopped_s >= limits.stopped_s]
+def _judge_stopped(view: View, limits: Limits) -> Verdict | None:
+    stopped = [rank for rank in view.ranks if rank.stopped_s >= limits.stopped_s]
     if not stopped:
         return None
-    summary = f"{name(stopped)} froze {when(snapshot)}: its process is stopped (SIGSTOP){_at(stopped[0])}"
+    summary = f"{name(stopped)} froze {when(view)}: its process is stopped (SIGSTOP){_at(stopped[0])}"
     return Verdict(
         Cause.HANG, Remedy.RESTART, numbers(stopped), summary, (f"stopped for {stopped[0].stopped_s:.0f} s",)
     )
 
 
-def _judge_rendezvous(snapshot: Snapshot, limits: Limits) -> Verdict | None:
-    inside = [rank for rank in snapshot.ranks if rank.phase is Phase.RENDEZVOUS]
-    if not inside or snapshot.stalled_s < limits.rendezvous_s:
+def _judge_rendezvous(view: View, limits: Limits) -> Verdict | None:
+    inside = [rank for rank in view.ranks if rank.phase is Phase.RENDEZVOUS]
+    if not inside or view.stalled_s < limits.rendezvous_s:
         return None
-    if verdict := _judge_cut(snapshot, "during start-up"):
+    if verdict := _judge_cut(view, "during start-up"):
         return verdict
     # nccl2 builds its communicator here, which can take a minute. A rank that waits for a lost peer may spin too.
     working = any(rank.work and (rank.work.cpus >= WORKING_CPUS or rank.work.gpu) for rank in inside)
-    if working and snapshot.stalled_s < limits.busy_rendezvous_s:
+    if working and view.stalled_s < limits.busy_rendezvous_s:
         return None
-    summary = f"{name(inside)} did not finish the rendezvous in {snapshot.stalled_s:.0f} s"
+    summary = f"{name(inside)} did not finish the rendezvous in {view.stalled_s:.0f} s"
     return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, (summary,), raised=True)
 
 
-def _judge_cut(snapshot: Snapshot, moment: str) -> Verdict | None:
-    if not snapshot.cuts:
+def _judge_cut(view: View, moment: str) -> Verdict | None:
+    if not view.cuts:
         return None
-    cut = snapshot.cuts[0]
-    one, other = ([rank for rank in snapshot.ranks if rank.node.id == node] for node in cut)
+    cut = view.cuts[0]
+    one, other = ([rank for rank in view.ranks if rank.node.id == node] for node in cut)
     summary = f"{name(one)} and {name(other)} cannot reach each other {moment}, though both reach the head"
     evidence = tuple(f"{format_ranks([rank.rank])} waits{_at(rank)}" for rank in (one[0], other[0]))
     return Verdict(Cause.NETWORK, Remedy.RESTART, tuple(sorted(numbers(one + other))), summary, evidence, cut=cut)
 
 
-def _judge_slow(snapshot: Snapshot, limits: Limits, ranks: list[RankView], groups: Groups) -> Verdict | None:
-    if snapshot.stalled_s < limits.warn_s:
+def _judge_slow(view: View, limits: Limits, ranks: list[RankView], groups: Groups) -> Verdict | None:
+    if view.stalled_s < limits.warn_s:
         return None
     verb = "waits for Ray Data" if ranks[0] in groups[Doing.DATA] else "works" if groups[Doing.WORKING] else "waits"
     summary = (
-        f"{name(ranks)} made no progress for {snapshot.stalled_s:.0f} s at step {snapshot.step:,}: "
+        f"{name(ranks)} made no progress for {view.stalled_s:.0f} s at step {view.step:,}: "
         f"it {verb}{_at(ranks[0])}{_waiters(groups)}"
     )
-    remedy = Remedy.RESTART if snapshot.stalled_s >= limits.working_s else Remedy.WARN
+    remedy = Remedy.RESTART if view.stalled_s >= limits.working_s else Remedy.WARN
     return Verdict(Cause.HANG, remedy, numbers(ranks), summary, _evidence(groups), _SLOW, guess=True)
 
 
-def _hang(snapshot: Snapshot, idle: list[RankView], groups: Groups) -> Verdict:
+def _hang(view: View, idle: list[RankView], groups: Groups) -> Verdict:
     first = idle[0]
     if first in groups[Doing.UNHEARD]:
         what = f"its node has sent no heartbeat for {first.node.silent_s:.0f} s, though its kernel answers"
@@ -170,20 +170,20 @@ def _hang(snapshot: Snapshot, idle: list[RankView], groups: Groups) -> Verdict:
         what = f"its loader worker (pid {child.pid}) waits at {_place(user_frame(child))}"
     else:
         what = f"it waits{_at(first)}"
-    summary = f"{name(idle)} hung at step {snapshot.step:,}: {what}{_waiters(groups)}"
+    summary = f"{name(idle)} hung at step {view.step:,}: {what}{_waiters(groups)}"
     return Verdict(Cause.HANG, Remedy.RESTART, numbers(idle), summary, _evidence(groups), _SLOW, guess=True)
 
 
-def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Verdict | None:
+def _judge_all_waiting(view: View, limits: Limits, groups: Groups) -> Verdict | None:
     """Nobody is idle and nobody works: the ranks wait for each other, or for the network or the controller."""
-    if snapshot.stalled_s < limits.deadlock_s:
+    if view.stalled_s < limits.deadlock_s:
         return None
-    step, evidence = f"at step {snapshot.step:,}", _evidence(groups)
+    step, evidence = f"at step {view.step:,}", _evidence(groups)
     inside, reporting, done = groups[Doing.COLLECTIVE], groups[Doing.REPORT], groups[Doing.DONE]
 
     def mismatch(ranks: list[RankView], what: str, advice: str, sure: bool = True) -> Verdict | None:
-        if not sure and snapshot.stalled_s < limits.unsure_s:
-            return _judge_slow(snapshot, limits, inside, groups)
+        if not sure and view.stalled_s < limits.unsure_s:
+            return _judge_slow(view, limits, inside, groups)
         remedy, summary = Remedy.END if sure else Remedy.RESTART, f"{name(ranks)} {what}"
         cause = Cause.COLLECTIVE_MISMATCH
         return Verdict(cause, remedy, numbers(ranks), summary, evidence, advice, guess=not sure, unsure=not sure)
@@ -194,23 +194,23 @@ def _judge_all_waiting(snapshot: Snapshot, limits: Limits, groups: Groups) -> Ve
         advice = f"One of them left the loop early. {_UNEVEN}" if one.left_loop != other.left_loop else _MISMATCH
         return mismatch(list(odd), what, advice, sure)
 
-    if verdict := _judge_cut(snapshot, step):
+    if verdict := _judge_cut(view, step):
         return verdict
     if not inside and not done:
-        summary = f"all ranks have waited {snapshot.stalled_s:.0f} s in report {step}: is the driver's node overloaded?"
+        summary = f"all ranks have waited {view.stalled_s:.0f} s in report {step}: is the driver's node overloaded?"
         return Verdict(Cause.HANG, Remedy.WARN, numbers(reporting), summary, evidence)
     if reporting and not inside:
         what = f"called report{_at(reporting[0])}, but {format_ranks(numbers(done))} finished without it"
         return mismatch(reporting, what, _REPORT)
     heads = list(dict.fromkeys((head.group, head.sequence) for head in map(_pending, inside) if _is_shared(head)))
     for group, sequence in heads:
-        if sides := _sides(_calls_at(snapshot.ranks, group, sequence)):
+        if sides := _sides(_calls_at(view.ranks, group, sequence)):
             return differ(*sides, sure=True)
-    if stuck := next((head for head in heads if _all_entered(snapshot.ranks, *head)), None):
+    if stuck := next((head for head in heads if _all_entered(view.ranks, *head)), None):
         # Nobody is missing from the collective, so its data is not getting through.
-        if snapshot.stalled_s < limits.idle_s:
-            return _judge_slow(snapshot, limits, inside, groups)
-        call = next(iter(_calls_at(snapshot.ranks, *stuck).values()))
+        if view.stalled_s < limits.idle_s:
+            return _judge_slow(view, limits, inside, groups)
+        call = next(iter(_calls_at(view.ranks, *stuck).values()))
         summary = f"all ranks entered {call} {step}, but it does not finish{_at(inside[0])}"
         return Verdict(Cause.NETWORK, Remedy.RESTART, numbers(inside), summary, evidence, raised=True, guess=True)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from raywatch.diagnose.advice import PLANNED
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import Snapshot, name, numbers
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.view import View, name, numbers
 from raywatch.diagnose.words import counted
 
 RAY_RESIZE_INTERVAL_S = 60.0
@@ -31,15 +31,15 @@ class Prospects:
     """The training time that a restart would cost now."""
 
 
-def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_s: float) -> Verdict | None:
+def judge_notice(view: View, prospects: Prospects, left_s: float, grace_s: float) -> Verdict | None:
     """Train on while a replacement warms up, and leave in time if none comes."""
-    leaving = [rank for rank in snapshot.ranks if rank.node.draining]
+    leaving = [rank for rank in view.ranks if rank.node.draining]
     if not leaving:
         return None
     # An untracked function may use the whole notice to save, as under Ray Train.
     last_call = left_s <= (3 + 2 * prospects.step_s + 1.5 * prospects.leave_s if prospects.tracked else -grace_s)
-    replaced = prospects.warm_seats >= len(snapshot.ranks)
-    ready = _good_moment(snapshot, prospects) and (prospects.tracked or prospects.saved_under_notice)
+    replaced = prospects.warm_seats >= len(view.ranks)
+    ready = _good_moment(view, prospects) and (prospects.tracked or prospects.saved_under_notice)
     if not last_call and not (replaced and ready):
         return None
     summary = f"{name(leaving)} had to leave after a preemption notice"
@@ -48,7 +48,7 @@ def judge_notice(snapshot: Snapshot, prospects: Prospects, left_s: float, grace_
 
 
 def judge_growth(
-    snapshot: Snapshot, prospects: Prospects, steady_s: float, interval_s: float, cause: Cause, room_s: float = 0.0
+    view: View, prospects: Prospects, steady_s: float, interval_s: float, cause: Cause, room_s: float = 0.0
 ) -> Verdict | None:
     """Grow if the steps that it gains in ten minutes exceed those that the restart costs.
 
@@ -57,21 +57,21 @@ def judge_growth(
     """
     if prospects.tracked and interval_s == RAY_RESIZE_INTERVAL_S:
         interval_s = TRACKED_RESIZE_INTERVAL_S
-    gain = prospects.warm_seats - len(snapshot.ranks)
+    gain = prospects.warm_seats - len(view.ranks)
     if gain <= 0 or steady_s < interval_s:
         return None
     # A machine that has stood idle for longer than that is judged by the time it has stood, or it would never be used.
-    if max(GROWTH_PAYS_WITHIN_S, room_s) * gain / len(snapshot.ranks) <= prospects.restart_s:
+    if max(GROWTH_PAYS_WITHIN_S, room_s) * gain / len(view.ranks) <= prospects.restart_s:
         return None
-    if not _good_moment(snapshot, prospects) and (prospects.tracked or not prospects.never_saves):
+    if not _good_moment(view, prospects) and (prospects.tracked or not prospects.never_saves):
         return None
     summary = f"the run grew: there is room for {counted(gain, 'more worker')}"
     return Verdict(cause, Remedy.MOVE, (), summary, (summary,), PLANNED)
 
 
-def _good_moment(snapshot: Snapshot, prospects: Prospects) -> bool:
+def _good_moment(view: View, prospects: Prospects) -> bool:
     if prospects.tracked:
         return all(
-            rank.phase is Phase.STEP or (rank.phase is Phase.REPORT and not rank.left_loop) for rank in snapshot.ranks
+            rank.phase is Phase.STEP or (rank.phase is Phase.REPORT and not rank.left_loop) for rank in view.ranks
         )
     return prospects.just_saved

@@ -43,7 +43,7 @@ def _signature(cause: Cause, strength: Strength, *messages: str) -> Signature:
 _XID = r"\bXid\b(?: \([^)\n]*\))?[:= ]+"
 _MACHINE = r"(?:node|instance|vm|pod|machine|host|job|worker|task)"
 _BUCKET = r"(?:s3|gs|gcs|abfss?|hdfs)://"
-_CHECKPOINT = r"(?:checkpoint|ckpt|snapshot)"
+_CHECKPOINT = r"(?:checkpoint|ckpt|view)"
 
 
 def _signal(name: str, number: int) -> str:

@@ -23,7 +23,7 @@ class Watched:
 
 
 @dataclass(frozen=True)
-class Hello:
+class Warmed:
     """A worker's answer once it is warm."""
 
     metadata: Any = None

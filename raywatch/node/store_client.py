@@ -78,7 +78,7 @@ def _map(descriptors: list[int], access: int) -> list[Mapped]:
             os.close(descriptor)
 
 
-class Buffer:
+class MappedBuffer:
     """Shared memory to copy a shard into."""
 
     def __init__(self, memory: mmap.mmap | bytearray, ready: bool) -> None:
@@ -92,7 +92,7 @@ class _Mapper:
 
     def __init__(self, folder: Path, wants: Wants) -> None:
         self._folder, self.wants = folder, wants
-        self.buffers: dict[int, Buffer] = {}
+        self.buffers: dict[int, MappedBuffer] = {}
         self.stalled = False
         """The store has missed a deadline, and has not been heard since."""
         self._ended = threading.Event()
@@ -129,7 +129,7 @@ class _Mapper:
         for each, memory in zip(new, _map(descriptors, mmap.ACCESS_WRITE), strict=True):
             for start in range(0, len(memory), TOUCH_BYTES):
                 touch(memory, start, start + TOUCH_BYTES)
-            self.buffers = {**self.buffers, each: Buffer(memory, ready=True)}
+            self.buffers = {**self.buffers, each: MappedBuffer(memory, ready=True)}
 
 
 class StoreClient:
@@ -158,7 +158,7 @@ class StoreClient:
         *,
         fresh: bool,
         patient: bool,
-    ) -> tuple[frozenset[str], dict[str, Buffer] | None]:
+    ) -> tuple[frozenset[str], dict[str, MappedBuffer] | None]:
         """Which of all these the store has, and a buffer for each of the other `shards`. Call `publish` next.
 
         With `fresh`, memory that is not ready will do. If `patient`, it waits for a store that is not there.
@@ -177,7 +177,7 @@ class StoreClient:
             except ConnectionError:  # it has died, and another may have taken its place
                 if not was_open and (not patient or time.monotonic() > deadline):
                     raise
-        new = (Buffer(memory, ready=False) for memory in _map(descriptors, mmap.ACCESS_WRITE))
+        new = (MappedBuffer(memory, ready=False) for memory in _map(descriptors, mmap.ACCESS_WRITE))
         return found, ids if ids is None else {name: mapped.get(each) or next(new) for name, each in ids.items()}
 
     def publish(self, filled: Iterable[str], small: dict[str, bytes], deadline: float) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.train import PreemptionInfo
 
-from raywatch.messages.heartbeat import Hello, Watched
+from raywatch.messages.heartbeat import Warmed, Watched
 from raywatch.messages.lifecycle import Noticed
 from raywatch.ray_train.errors import read_error
 from raywatch.ray_train.waiting import bridge
@@ -93,7 +93,7 @@ class RayWorker(RayActor):
         super().__init__(orders, create)
         self._group, self._bundle = group, bundle
         self.started = bridge(self._send("identify"), _start_error)
-        self.warmed: asyncio.Future[Hello] = start_task(self._warm(settings))
+        self.warmed: asyncio.Future[Warmed] = start_task(self._warm(settings))
 
     @property
     def handle(self) -> WorkerHandle:
@@ -111,7 +111,7 @@ class RayWorker(RayActor):
     def collectives(self) -> asyncio.Future[Any]:
         return self.call("collectives")
 
-    async def _warm(self, settings: Settings) -> Hello:
+    async def _warm(self, settings: Settings) -> Warmed:
         await self.started  # Only then, or an import that freezes the process could hold back its pid.
         self._send("load")
         return await bridge(self._send("warm", settings), _start_error)

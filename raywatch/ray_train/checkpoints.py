@@ -13,7 +13,7 @@ from raywatch.supervisor.announcer import Announcer
 
 
 @dataclass(frozen=True)
-class Resumption:
+class ReportedStart:
     """What `get_checkpoint` gives an attempt."""
 
     step: int = 0
@@ -74,7 +74,7 @@ class ReportedCheckpoints:
         self.unloadable.discard(path)
         self._writer.submit(self._write, path, nan_loss(report.metrics), manager._save_state())
 
-    def choose(self, manager: Any) -> Resumption:
+    def choose(self, manager: Any) -> ReportedStart:
         """Blocks. Makes the newest checkpoint that is fit to resume from the manager's latest. Deletes nothing."""
         self.flush()
         order = manager._checkpoint_to_report_index
@@ -94,7 +94,7 @@ class ReportedCheckpoints:
             if not loss or not self._pass_over_nan:
                 break
         if chosen is None:
-            return Resumption(refusal=self._refusal([*filter(None, flaws), *self._lost]))
+            return ReportedStart(refusal=self._refusal([*filter(None, flaws), *self._lost]))
         for result, flaw in zip(results[:chosen], flaws, strict=False):
             self._announcer.warn(f"damaged {result.checkpoint.path}", f"the checkpoint {flaw}, and is passed over")
             manager._checkpoint_results.remove(result)  # What Ray no longer lists, it never deletes.
@@ -102,7 +102,7 @@ class ReportedCheckpoints:
         manager._latest_checkpoint_result, path = results[chosen], results[chosen].checkpoint.path
         if flaw := flaws[chosen]:
             self._announcer.warn(f"nan {path}", f"the checkpoint {flaw}, and the run resumes from it all the same")
-        return Resumption(self._steps.get(path, 0), path)
+        return ReportedStart(self._steps.get(path, 0), path)
 
     def _refusal(self, flaws: list[str]) -> str | None:
         if not flaws:

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from raywatch import _ray
 from raywatch.journal.metrics import Metrics
-from raywatch.messages.heartbeat import Hello
+from raywatch.messages.heartbeat import Warmed
 from raywatch.node.knock import Knock
 from raywatch.ray_train.actors import RaySentinel, RayWorker
 from raywatch.ray_train.understudy import shell_for
@@ -115,7 +115,7 @@ class RayCluster:
 
         return RayWorker(self._orders, create, settings, created, bundle)
 
-    def rank_order(self, hellos: Sequence[Hello]) -> list[int]:
+    def rank_order(self, hellos: Sequence[Warmed]) -> list[int]:
         workers = [Worker(None, hello.metadata, {}) for hello in hellos]
         places = {id(worker): index for index, worker in enumerate(workers)}
         return [places[id(worker)] for worker in WorkerGroup._sort_workers_by_gpu_id_grouped_by_node(workers)]

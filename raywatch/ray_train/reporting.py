@@ -18,12 +18,12 @@ from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import KnownFault
 from raywatch.messages.reports import ReportTag
 from raywatch.node.progress import Progress
-from raywatch.ray_train.checkpoints import Resumption
+from raywatch.ray_train.checkpoints import ReportedStart
 from raywatch.ray_train.loading import failed_to_load
 
 
 class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
-    def __init__(self, progress: Progress, resumption: Resumption, ring: Callable[[], None]) -> None:
+    def __init__(self, progress: Progress, resumption: ReportedStart, ring: Callable[[], None]) -> None:
         self._progress, self._resumption, self._ring = progress, resumption, ring
         self._given: Any = None
         self._made = self._acknowledged = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from raywatch.messages.heartbeat import Hello, Watched, node_folder
+from raywatch.messages.heartbeat import Warmed, Watched, node_folder
 from raywatch.node import nccl, priority, progress, stacks
 from raywatch.ray_train import import_quickly, warmup
 
@@ -40,7 +40,7 @@ class Understudy:
         """Comes before `warm`, whose argument Ray could only unpickle with a slow import."""
         import_quickly("raywatch.ray_train.worker")
 
-    def warm(self, settings: Any) -> Hello:
+    def warm(self, settings: Any) -> Warmed:
         try:
             from raywatch.ray_train.worker import WatchedWorker
 

@@ -19,12 +19,12 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.cuda_errors import is_ambiguous
 from raywatch.diagnose.evidence import Collective
 from raywatch.diagnose.phases import Phase
-from raywatch.messages.heartbeat import Hello, Inside
+from raywatch.messages.heartbeat import Inside, Warmed
 from raywatch.messages.link import KnownFault, Link
 from raywatch.messages.reports import ReportTag
 from raywatch.node import nccl, progress, stacks
 from raywatch.ray_train import warmup
-from raywatch.ray_train.checkpoints import Resumption
+from raywatch.ray_train.checkpoints import ReportedStart
 from raywatch.ray_train.rendezvous import RENDEZVOUS_FUNCTION, await_store
 from raywatch.ray_train.reporting import WatchedCalls
 from raywatch.ray_train.shipping import ShippedError, ShippedFunction
@@ -55,7 +55,7 @@ class Cue:
     attempt: int
     function: ShippedFunction
     resume: Any
-    reported: Resumption
+    reported: ReportedStart
     stepped: bool
     """This launch has taken a step, so it has work to lose."""
 
@@ -102,12 +102,12 @@ class WatchedWorker(RayTrainWorker):
         self._debugger = Debugger(self._on_pause, self._on_resume, settings.pause_limit_s, settings.post_mortem)
         self._pause_ends: threading.Timer | None = None
 
-    def warm(self) -> Hello:
+    def warm(self) -> Warmed:
         settings = self._settings
         warmup.import_torch()
         if settings.marker:
             self._storage_problem = check_reach(settings.storage.filesystem, settings.storage.path, settings.marker)
-        return Hello(self.get_metadata(), self._storage_problem, nccl.uses_gib(os.environ))
+        return Warmed(self.get_metadata(), self._storage_problem, nccl.uses_gib(os.environ))
 
     def execute(self, fn: Callable, *fn_args: Any, **fn_kwargs: Any) -> Any:
         try:

@@ -8,10 +8,10 @@ from enum import Enum, auto
 from raywatch.diagnose.evidence import Exit
 from raywatch.diagnose.explain import Finding, explain_exception
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import Failure, RankView
 from raywatch.diagnose.verdict import Verdict
+from raywatch.diagnose.view import Failure, RankView
 from raywatch.messages.errors import Died, Raised, describe
-from raywatch.messages.heartbeat import Hello
+from raywatch.messages.heartbeat import Warmed
 from raywatch.messages.lifecycle import Ended, Returned
 from raywatch.supervisor.cluster import StartError
 from raywatch.supervisor.downtime import Startup
@@ -23,7 +23,7 @@ _SENTINEL_FIRST_S = 1.0
 """The sentinel knows more about a death than Ray does, so it gets this long to speak."""
 
 
-class Stage(Enum):
+class AttemptStage(Enum):
     WARMING = auto()
     """Waiting for the processes."""
     JOINING = auto()
@@ -39,7 +39,7 @@ class Attempt:
     workers: list[Process]
     """In rank order, like `seats`."""
     clock: Clock
-    stage: Stage = Stage.WARMING
+    stage: AttemptStage = AttemptStage.WARMING
     start_step: int = 0
     began_at: float = 0.0
     launched_at: float | None = None
@@ -80,7 +80,7 @@ class Attempt:
         for rank, (seat, worker) in enumerate(zip(self.seats, self.workers, strict=True)):
             seat.rank, worker.label = rank, (self.number, rank)
 
-    async def gather(self, rank_order: Callable[[Sequence[Hello]], list[int]]) -> bool:
+    async def gather(self, rank_order: Callable[[Sequence[Warmed]], list[int]]) -> bool:
         """Wait until all are warm, and put them in the order of their ranks. False if one has failed."""
         warming = [worker.warming for worker in self.workers]
         await asyncio.wait(warming, return_when=asyncio.FIRST_EXCEPTION)
@@ -90,15 +90,15 @@ class Attempt:
         if self._failures or self._deaths:
             return False
         self._arrange(rank_order([worker.hello for worker in self.workers if worker.hello]))
-        self.stage = Stage.JOINING
+        self.stage = AttemptStage.JOINING
         return True
 
     def end(self, verdict: Verdict | None) -> None:
-        self.stage, self.verdict = Stage.OVER, verdict
+        self.stage, self.verdict = AttemptStage.OVER, verdict
         self.judged_at = self.rescued_at = self.clock.wall()
 
     def launch(self, start_step: int) -> None:
-        self.stage, self.launched_at, self.start_step = Stage.TRAINING, self.clock.now(), start_step
+        self.stage, self.launched_at, self.start_step = AttemptStage.TRAINING, self.clock.now(), start_step
 
     @property
     def running_s(self) -> float:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from raywatch.diagnose.evidence import Collective, Stack
 from raywatch.messages.errors import Died, Raised
-from raywatch.messages.heartbeat import Heartbeat, Hello, Inside, Vitals, Watched
+from raywatch.messages.heartbeat import Heartbeat, Inside, Vitals, Warmed, Watched
 from raywatch.messages.lifecycle import Noticed
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Worker(Protocol):
 
     started: Future[Watched]
     """Done once the process exists, before it imports anything slow. Fails with `StartError`."""
-    warmed: Future[Hello]
+    warmed: Future[Warmed]
     """Done once it could run the training function. Fails with `StartError`."""
 
     @property
@@ -156,7 +156,7 @@ class Cluster(Protocol):
     def start_worker(self, group: int, bundle: int, background: bool = False) -> Worker:
         """In the `background`, it imports with only the CPU time that others leave."""
 
-    def rank_order(self, hellos: Sequence[Hello]) -> list[int]:
+    def rank_order(self, hellos: Sequence[Warmed]) -> list[int]:
         """The indices of `hellos` in the order of Ray Train's ranks."""
 
     def publish(self, status: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from raywatch.diagnose.stacks import format_stacks
 from raywatch.diagnose.words import format_ranks
 from raywatch.messages.lifecycle import Drill, FindWorker, GetStacks
 from raywatch.supervisor.announcer import Announcer
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 from raywatch.supervisor.inspection import look_inside
 
 NOT_TRAINING = "The run is not training at the moment. `raywatch status` says what it is doing."
@@ -16,7 +16,7 @@ _SIGNALS = {"crash": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
 async def obey(command: GetStacks | FindWorker | Drill, attempt: Attempt | None, announcer: Announcer) -> Any:
-    if attempt is None or attempt.stage is not Stage.TRAINING:
+    if attempt is None or attempt.stage is not AttemptStage.TRAINING:
         raise ValueError(NOT_TRAINING)
     workers, rank = attempt.workers, command.rank
     if (rank or 0) not in range(len(workers)):

@@ -57,9 +57,9 @@ def conclude(run: RunParts, judge: AttemptJudge) -> Ended:
         return Ended(attempt.number, None, attempt.node_ids)
     if verdict.cause is Cause.PROCESS_KILLED and not verdict.raised:
         # Only Ray knows if it was its own memory monitor that killed, and it says so a moment later.
-        for view, now in zip(judge.snapshot.ranks, attempt.views(), strict=True):
-            view.ray_says, view.step = now.ray_says, now.step
-        verdict = judge_exits(judge.snapshot, judge.limits) or verdict
+        for seen, now in zip(judge.view.ranks, attempt.views(), strict=True):
+            seen.ray_says, seen.step = now.ray_says, now.step
+        verdict = judge_exits(judge.view, judge.limits) or verdict
     action = "restart" if verdict.remedy is not Remedy.MOVE else "move" if verdict.ranks else "resize"
     run.incidents.begin(verdict, attempt, action, judge.stacks(), attempt.judged_at, attempt.rescued_at)
     reason = run.retry_policy.learn(attempt, verdict, run.saves.count, run.overview.step_s or 0.0)

@@ -1,4 +1,4 @@
-"""Turns what is known of a live attempt into a snapshot, and asks `raywatch.diagnose` for a verdict on it."""
+"""Turns what is known of a live attempt into a view, and asks `raywatch.diagnose` for a verdict on it."""
 
 import re
 from dataclasses import replace
@@ -10,11 +10,11 @@ from raywatch.diagnose.deadlines import History, Limits, set_limits
 from raywatch.diagnose.faults import judge_faults
 from raywatch.diagnose.hangs import judge_stall
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import RankView, Snapshot
 from raywatch.diagnose.stacks import format_stacks
 from raywatch.diagnose.verdict import Remedy, Verdict
+from raywatch.diagnose.view import RankView, View
 from raywatch.supervisor.announcer import Announcer
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 from raywatch.supervisor.cluster import Cluster
 from raywatch.supervisor.incidents import Incidents
 from raywatch.supervisor.retry_policy import RetryPolicy
@@ -50,7 +50,7 @@ class AttemptJudge:
         self.stall = Stall(attempt, retry_policy.longest_waits_s, cluster.lacks_cpu)
         self.paused = False
         self._hold: _Hold | None = None
-        self.snapshot = Snapshot(())
+        self.view = View(())
         self.limits: Limits
 
     def judge(self, tracked: bool, has_spare: bool) -> Verdict | None:
@@ -61,12 +61,12 @@ class AttemptJudge:
         self.stall.follow(views, self.paused)
         self.limits = set_limits(self._config, self._history(views, tracked, has_spare), views)
         retired_at = self._retry_policy.retired_at_step
-        self.snapshot = replace(
-            self.stall.snapshot(views, self.limits),
+        self.view = replace(
+            self.stall.view(views, self.limits),
             under_way=attempt.under_way_at is not None,
             retired_in_vain=retired_at is not None and attempt.step <= retired_at,
         )
-        return judge_faults(self.snapshot, self.limits) or self._judge_start() or self._judge_stall()
+        return judge_faults(self.view, self.limits) or self._judge_start() or self._judge_stall()
 
     @property
     def state(self) -> str | None:
@@ -74,7 +74,7 @@ class AttemptJudge:
         return "paused" if self.paused else "held" if self._hold else None
 
     def stacks(self) -> str:
-        stacks = {view.rank: view.stacks for view in self.snapshot.ranks if view.stacks}
+        stacks = {seen.rank: seen.stacks for seen in self.view.ranks if seen.stacks}
         return format_stacks(stacks) if stacks else ""
 
     def _history(self, views: tuple[RankView, ...], tracked: bool, has_spare: bool) -> History:
@@ -85,7 +85,7 @@ class AttemptJudge:
         return History(
             tracked=tracked,
             has_spare=has_spare,
-            under_way=attempt.under_way_at is not None or (again and all(view.phase > Phase.SETUP for view in views)),
+            under_way=attempt.under_way_at is not None or (again and all(seen.phase > Phase.SETUP for seen in views)),
             longest_wait_s=retry_policy.longest_waits_s.get(self.stall.phase, 0.0),
             restart_cost_s=retry_policy.restart_s + unsaved_s,
             stalled_here_before=again,
@@ -94,9 +94,9 @@ class AttemptJudge:
 
     def _judge_start(self) -> Verdict | None:
         attempt, limit_s = self.attempt, self._config.startup_timeout_s
-        if attempt.stage is Stage.TRAINING or attempt.clock.now() - attempt.began_at < limit_s:
+        if attempt.stage is AttemptStage.TRAINING or attempt.clock.now() - attempt.began_at < limit_s:
             return None
-        if attempt.stage is Stage.JOINING and not attempt.handed_over:
+        if attempt.stage is AttemptStage.JOINING and not attempt.handed_over:
             summary = f"the run's checkpoints could not be read from storage within {limit_s:g} s"
             advice = "Check the storage. If reading a checkpoint takes longer, raise WatchConfig.startup_timeout_s."
             return Verdict(Cause.STORAGE, Remedy.RESTART, (), summary, (summary,), advice)
@@ -108,8 +108,8 @@ class AttemptJudge:
     def _judge_stall(self) -> Verdict | None:
         if self._hold is not None:
             return self._judge_hold(self._hold)
-        verdict = None if self.paused else judge_stall(self.snapshot, self.limits)
-        if verdict is None or self.attempt.stage is not Stage.TRAINING:
+        verdict = None if self.paused else judge_stall(self.view, self.limits)
+        if verdict is None or self.attempt.stage is not AttemptStage.TRAINING:
             return verdict
         if verdict.remedy is not Remedy.WARN:
             self.stall.call_untypical()

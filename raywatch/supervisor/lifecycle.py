@@ -16,7 +16,7 @@ from raywatch.messages.errors import describe
 from raywatch.messages.lifecycle import Ended, Event, Outcome, Prepared, Refused
 from raywatch.supervisor import ending, states
 from raywatch.supervisor.announcer import Announcer
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 from raywatch.supervisor.cluster import Cluster
 from raywatch.supervisor.commands import obey
 from raywatch.supervisor.groups import Seat
@@ -96,7 +96,7 @@ class Lifecycle:
                 self._wakeup.set()
             case messages.Launched() if self.state is State.STARTING:
                 self._launch(attempt, message)
-            case messages.Restart(_, summary) if attempt.stage is not Stage.OVER:
+            case messages.Restart(_, summary) if attempt.stage is not AttemptStage.OVER:
                 self._end_attempt(attempt, Verdict(Cause.UNKNOWN, Remedy.MOVE, (), summary))
             case messages.Returned() if self.state is State.TRAINING:
                 attempt.returned, self._end = message, State.FINISHED
@@ -144,7 +144,7 @@ class Lifecycle:
         self._answer_next(Refused("the run has ended"))
         if attempt := self.attempt:
             attempt.released.set()
-        if attempt and attempt.stage is not Stage.OVER:
+        if attempt and attempt.stage is not AttemptStage.OVER:
             self._end_attempt(attempt, None)
         elif self.state is State.WAITING:
             self._enter(State.CLEARING, self._leave(), self._after_clearing)

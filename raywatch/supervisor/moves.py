@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.moves import Prospects, judge_growth, judge_notice
-from raywatch.diagnose.snapshot import Snapshot
 from raywatch.diagnose.verdict import Verdict
+from raywatch.diagnose.view import View
 from raywatch.messages.lifecycle import Noticed
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 
 
 class MovePlanner:
@@ -17,10 +17,10 @@ class MovePlanner:
         self._told: tuple[int, set[str]] | None = None
         self._room_since: float | None = None
 
-    def judge(self, attempt: Attempt, snapshot: Snapshot, prospects: Prospects, shrunk_by: Cause) -> Verdict | None:
-        if attempt.stage is not Stage.TRAINING:
+    def judge(self, attempt: Attempt, view: View, prospects: Prospects, shrunk_by: Cause) -> Verdict | None:
+        if attempt.stage is not AttemptStage.TRAINING:
             self._room_since = None
-            return judge_notice(snapshot, prospects, -math.inf, 0)  # Ray starts no process on a draining node.
+            return judge_notice(view, prospects, -math.inf, 0)  # Ray starts no process on a draining node.
         leaving: dict[str, tuple[int, ...]] = {}
         deadline, wall = math.inf, attempt.clock.wall()
         for rank, seat in enumerate(attempt.seats):
@@ -31,12 +31,10 @@ class MovePlanner:
             if self._told != (attempt.number, set(leaving)):
                 self._told = attempt.number, set(leaving)
                 self._on_notice(attempt, Noticed(attempt.number, deadline, leaving))
-            return judge_notice(snapshot, prospects, deadline - wall, self._grace_s)
+            return judge_notice(view, prospects, deadline - wall, self._grace_s)
         began = attempt.under_way_at
         if prospects.warm_seats <= len(attempt.seats) or began is None:
             self._room_since = None
             return None
         self._room_since = self._room_since or wall
-        return judge_growth(
-            snapshot, prospects, wall - began, self._resize_interval_s, shrunk_by, wall - self._room_since
-        )
+        return judge_growth(view, prospects, wall - began, self._resize_interval_s, shrunk_by, wall - self._room_since)

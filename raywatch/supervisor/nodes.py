@@ -7,7 +7,7 @@ from functools import partial
 
 from raywatch.diagnose.deadlines import SLOW_S
 from raywatch.diagnose.faults import is_lost
-from raywatch.diagnose.snapshot import NodeView
+from raywatch.diagnose.view import NodeView
 from raywatch.messages.heartbeat import INTERVAL_S, Heartbeat, Watched
 from raywatch.supervisor.cluster import Cluster, Knock, NodeInfo, Sentinel
 from raywatch.supervisor.timing import Clock, spawn, within

@@ -7,7 +7,7 @@ from raywatch.diagnose.evidence import Output
 from raywatch.diagnose.phases import Phase
 from raywatch.diagnose.stragglers import find_straggler
 from raywatch.supervisor.announcer import Announcer
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 from raywatch.supervisor.cluster import Cluster
 from raywatch.supervisor.process import Process
 from raywatch.supervisor.timing import Clock, spawn, within
@@ -58,7 +58,7 @@ class Overview:
             epoch = first.epoch if first.tracked else None
             self._announcer.journal.observe(attempt.step, epoch, self.step_s, ranks, spares_ready)
             self._check_gpus(attempt, now)
-            began = attempt.first_step_at if attempt.stage is Stage.TRAINING else None
+            began = attempt.first_step_at if attempt.stage is AttemptStage.TRAINING else None
             if began and len(ranks) > 1 and self._clock.wall() - began >= self._check_after_s:
                 self._check_after_s = self._clock.wall() - began + _STRAGGLER_CHECK_EVERY_S
                 spawn(self._check_stragglers(attempt))

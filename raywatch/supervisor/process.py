@@ -3,7 +3,7 @@
 import asyncio
 
 from raywatch.diagnose.evidence import Output
-from raywatch.messages.heartbeat import Hello, Vitals, Watched
+from raywatch.messages.heartbeat import Vitals, Warmed, Watched
 from raywatch.supervisor.cluster import Worker
 from raywatch.supervisor.nodes import Node, Nodes
 from raywatch.supervisor.timing import start_task
@@ -19,7 +19,7 @@ class Process:
         self.background_since = nodes.clock.now() if background else None
         """Set while it has to give way to training."""
         self.watched: Watched | None = None
-        self.hello: Hello | None = None
+        self.hello: Warmed | None = None
         self.pid: int | None = None
         self.hear(Vitals(), 0.0)
         self.label: tuple[int, int] | None = None

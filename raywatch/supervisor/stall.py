@@ -8,10 +8,10 @@ from typing import NamedTuple
 from raywatch.diagnose.deadlines import Limits
 from raywatch.diagnose.hangs import gpu_rests, gpu_works, waits_for_data
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import RankView, Snapshot, Work
 from raywatch.diagnose.stacks import may_wait_for_cuda
+from raywatch.diagnose.view import RankView, View, Work
 from raywatch.messages.heartbeat import Inside
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 from raywatch.supervisor.inspection import find_cuts, look_inside
 from raywatch.supervisor.timing import spawn, within
 
@@ -50,7 +50,7 @@ class Stall:
     @property
     def noticed(self) -> bool:
         """It has lasted longer than the gap between two heartbeats."""
-        return self.seconds >= _NOTICED_S and self._attempt.stage is not Stage.WARMING
+        return self.seconds >= _NOTICED_S and self._attempt.stage is not AttemptStage.WARMING
 
     def follow(self, views: tuple[RankView, ...], paused: bool) -> None:
         attempt, workers = self._attempt, self._attempt.workers
@@ -62,27 +62,27 @@ class Stall:
             if self._typical:
                 self._longest_waits_s[self.phase] = max(self._longest_waits_s.get(self.phase, 0.0), since - self._since)
             self._reset(since)
-            excused = any(view.declared or view.phase is Phase.SAVING for view in views)
+            excused = any(seen.declared or seen.phase is Phase.SAVING for seen in views)
             self._typical = not excused and attempt.under_way_at is not None
-            self.phase = Phase.BETWEEN_EPOCHS if any(view.left_loop for view in views) else Phase.STEP
+            self.phase = Phase.BETWEEN_EPOCHS if any(seen.left_loop for seen in views) else Phase.STEP
         self.moves = moves
 
     def call_untypical(self) -> None:
         """It has been judged a hang, so its length says nothing of normal waits, even if it ends by itself."""
         self._typical = False
 
-    def snapshot(self, views: tuple[RankView, ...], limits: Limits) -> Snapshot:
+    def view(self, views: tuple[RankView, ...], limits: Limits) -> View:
         if self.noticed:
             self._consider_inspection(views, limits)
-            for view in views:
-                view.work = self._measure(view, limits.idle_s)
-                inside = self._insides.get(view.rank, Inside())
-                view.stacks, view.collectives = inside.stacks, inside.collectives
-                before = self._insides_before.get(view.rank, Inside())
-                view.still = bool(inside.frames) and inside.frames == before.frames
-                view.queue_stands = inside.queue_stands and before.queue_stands
+            for seen in views:
+                seen.work = self._measure(seen, limits.idle_s)
+                inside = self._insides.get(seen.rank, Inside())
+                seen.stacks, seen.collectives = inside.stacks, inside.collectives
+                before = self._insides_before.get(seen.rank, Inside())
+                seen.still = bool(inside.frames) and inside.frames == before.frames
+                seen.queue_stands = inside.queue_stands and before.queue_stands
         failure = self._attempt.failure(None)
-        return Snapshot(views, self.seconds, failure, self._inspections >= 2, self._cuts, self._no_free_cpu)
+        return View(views, self.seconds, failure, self._inspections >= 2, self._cuts, self._no_free_cpu)
 
     def _reset(self, since: float) -> None:
         self._since = since
@@ -96,14 +96,14 @@ class Stall:
         self._cuts: tuple[tuple[str, str], ...] = ()
         self._no_free_cpu = False
 
-    def _measure(self, view: RankView, window_s: float) -> Work | None:
+    def _measure(self, seen: RankView, window_s: float) -> Work | None:
         """The higher of its rates over the deadline's length and over the last moments."""
-        worker, samples = self._attempt.workers[view.rank], self._samples[view.rank]
+        worker, samples = self._attempt.workers[seen.rank], self._samples[seen.rank]
         activity = worker.vitals.activity
         if activity is None or worker.heard_at < self._since + min(_SETTLED_S, window_s / 4):
             return None
-        rests = bool(view.gpus) and all(map(gpu_rests, view.gpus))
-        latest = _Sample(worker.heard_at, activity.cpu_s, activity.io_bytes, any(map(gpu_works, view.gpus)), rests)
+        rests = bool(seen.gpus) and all(map(gpu_rests, seen.gpus))
+        latest = _Sample(worker.heard_at, activity.cpu_s, activity.io_bytes, any(map(gpu_works, seen.gpus)), rests)
         if not samples or latest.at - samples[-1].at >= min(window_s, self.seconds) / _SAMPLES:
             samples.append(latest)
         while latest.at - samples[0].at > window_s and len(samples) > 2:
@@ -123,7 +123,7 @@ class Stall:
         """Twice before the deadline, so that a pass through a collective is not taken for a wait in it."""
         if self._inspection is not None and not self._inspection.done():
             return
-        joining = self._attempt.stage is Stage.JOINING
+        joining = self._attempt.stage is AttemptStage.JOINING
         deadline_s = limits.rendezvous_s if joining else limits.first_s
         later_s = self._inspected_s + max(2.0, self._inspected_s / 5)
         due_s = (deadline_s - 4, deadline_s - 2, later_s)[min(self._inspections, 2)]
@@ -135,11 +135,11 @@ class Stall:
         # During the rendezvous, a worker's actor thread is the one that waits.
         insides = [] if joining else await asyncio.gather(*map(look_inside, workers))
         waiting = (
-            view.phase is Phase.REPORT
+            seen.phase is Phase.REPORT
             or any(not entry.finished for entry in inside.collectives)
             or inside.queue_stands
             or may_wait_for_cuda(inside.frames)
-            for view, inside in zip(views, insides, strict=False)
+            for seen, inside in zip(views, insides, strict=False)
         )
         cuts = await find_cuts(list(dict.fromkeys(worker.node for worker in workers))) if all(waiting) else ()
         starved = any(waits_for_data(inside.stacks) for inside in insides) and await within(self._lacks_cpu(), 5)

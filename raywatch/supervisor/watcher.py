@@ -7,7 +7,7 @@ from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.moves import Prospects
 from raywatch.diagnose.verdict import Verdict
 from raywatch.messages import lifecycle as messages
-from raywatch.supervisor.attempt import Attempt, Stage
+from raywatch.supervisor.attempt import Attempt, AttemptStage
 from raywatch.supervisor.ending import settle
 from raywatch.supervisor.groups import Seat
 from raywatch.supervisor.judge import AttemptJudge
@@ -37,7 +37,9 @@ class Watcher:
         if quiet or self._may_refill(attempt):
             run.understudies.refill(staying, gently=not self.verdict_is_near)
         run.overview.refresh(attempt, sum(seat.warm for seat in spares))
-        if attempt.stage is Stage.TRAINING:  # after the ranks' rows, so that a reader never sees it ahead of them
+        if (
+            attempt.stage is AttemptStage.TRAINING
+        ):  # after the ranks' rows, so that a reader never sees it ahead of them
             shown = judge.state or ("recovering" if run.incidents.open else "running")
             run.announcer.journal.emit("state", state=shown)
             run.saves.advise(attempt, run.retry_policy.restarted)
@@ -78,8 +80,8 @@ class Watcher:
         tracked = run.snapshots.tracked = run.snapshots.tracked or attempt.tracked
         verdict = judge.judge(tracked, has_spare)
         run.nodes.silence_s = judge.limits.silence_s
-        run.nodes.stalled = judge.stall.noticed or attempt.stage is Stage.WARMING
-        if not attempt.settled and attempt.under_way_at and attempt.stage is Stage.TRAINING:
+        run.nodes.stalled = judge.stall.noticed or attempt.stage is AttemptStage.WARMING
+        if not attempt.settled and attempt.under_way_at and attempt.stage is AttemptStage.TRAINING:
             settle(run, attempt)
         if verdict is not None or attempt.troubled:
             return verdict
@@ -93,7 +95,7 @@ class Watcher:
             leave_s=run.snapshots.leave_s,
             restart_s=policy.restart_s + (run.snapshots.leave_s if tracked else saves.unsaved_s(attempt)),
         )
-        return self._planner.judge(attempt, judge.snapshot, prospects, policy.shrunk_by(len(attempt.seats)))
+        return self._planner.judge(attempt, judge.view, prospects, policy.shrunk_by(len(attempt.seats)))
 
     def _heed_notice(self, attempt: Attempt, notice: messages.Noticed) -> None:
         self._run.snapshots.save_now()

@@ -140,7 +140,7 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-class Layout(NamedTuple):
+class LayoutShard(NamedTuple):
     content: bytes
     digest: str
     objects: dict[str, int]
@@ -154,9 +154,9 @@ class LayoutWriter:
         self._outline: list[Any] | None = None
         self._shared: dict[str, tuple[Any, dict[str, Extent | bytes]]] = {}
         self._exact = b""
-        self._last: tuple[tuple, Layout] | None = None
+        self._last: tuple[tuple, LayoutShard] | None = None
 
-    def write(self, live: LiveState, capture: Capture, on_host: Callable[[Tensor], Tensor]) -> Layout:
+    def write(self, live: LiveState, capture: Capture, on_host: Callable[[Tensor], Tensor]) -> LayoutShard:
         if not live.simple or live.outline != self._outline:
             self._outline = self._last = None
             self._write_shared(live, on_host)
@@ -172,7 +172,10 @@ class LayoutWriter:
                 if state or name != leftovers.NAME:
                     objects[name] = ObjectLayout(whole(encode(state)), records.records)
             content = SnapshotLayout(objects, self._exact).to_bytes()
-            self._last = rest, Layout(content, digest(content), {name: each.size for name, each in objects.items()})
+            self._last = (
+                rest,
+                LayoutShard(content, digest(content), {name: each.size for name, each in objects.items()}),
+            )
         return self._last[1]
 
     def _write_shared(self, live: LiveState, on_host: Callable[[Tensor], Tensor]) -> None:

@@ -18,7 +18,7 @@ from raywatch.checkpoint.tensors import all_finite, copy_to_host, label, on_host
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Staged
 from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES
-from raywatch.node.store_client import Buffer, StoreClient
+from raywatch.node.store_client import MappedBuffer, StoreClient
 from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, NotFinite, Spoilt
 from raywatch.worker.parts import Arrangement, Block, LayoutWriter, LiveState, digest
 from raywatch.worker.samples import beside_training, sample
@@ -174,7 +174,7 @@ class Stager:
             sizes = {name: shard.size} if shard.size >= HEAP_BYTES else {}
             found, buffers = self._store.take(sizes, [name], [name], deadline, fresh=True, patient=needed)
             if name not in found:
-                into = buffers[name] if buffers else Buffer(bytearray(shard.size), ready=True)
+                into = buffers[name] if buffers else MappedBuffer(bytearray(shard.size), ready=True)
                 if is_tensor:
                     copy_to_host([data], [_view(into, 0, data)], self._group.side, time.monotonic() + STORE_S)
                 else:
@@ -224,7 +224,7 @@ class Stager:
         self,
         survey: _Survey,
         capture: Capture,
-        buffers: Mapping[Shard, tuple[Block, Buffer]],
+        buffers: Mapping[Shard, tuple[Block, MappedBuffer]],
         small: dict[str, bytes],
         needed: bool,
         deadline: float,
@@ -266,7 +266,7 @@ class Stager:
 
     def _take(
         self, blocks: Mapping[Shard, Block], own: Own, needed: bool, deadline: float
-    ) -> tuple[frozenset[str], dict[Shard, Buffer]] | None:
+    ) -> tuple[frozenset[str], dict[Shard, MappedBuffer]] | None:
         """What the store has already, and memory for the other shards. None if there is no such memory."""
         sizes = {shard.name: shard.size for shard in blocks if not _is_small(shard)}
         lasting = [shard.name for shard, block in blocks.items() if block.lasting]
@@ -276,7 +276,9 @@ class Stager:
         if given is None:
             return None
         lacking = [shard for shard in blocks if shard.name not in found]
-        return found, {shard: given.get(shard.name) or Buffer(bytearray(shard.size), ready=True) for shard in lacking}
+        return found, {
+            shard: given.get(shard.name) or MappedBuffer(bytearray(shard.size), ready=True) for shard in lacking
+        }
 
     def _find_large(self, own: Own, needed: bool, deadline: float) -> tuple[Shard, ...]:
         with contextlib.suppress(TimeoutError, ConnectionError):
@@ -284,7 +286,7 @@ class Stager:
                 return tuple(shard for shard in own.large.values() if shard and shard.name in taken[0])
         return ()
 
-    def _copy(self, live: LiveState, block: Block, into: Buffer, deadline: float) -> list[Tensor]:
+    def _copy(self, live: LiveState, block: Block, into: MappedBuffer, deadline: float) -> list[Tensor]:
         sources = [live.tensors[index] for index in block.tensors]
         if block.form not in into.views:  # Making a view takes as long as copying 50 KB.
             views = [_view(into, offset, like) for offset, like in zip(block.offsets, sources, strict=True)]
@@ -306,7 +308,7 @@ def _store_deadline(needed: bool, deadline: float) -> float:
     return min(deadline, time.monotonic() + (STORE_S if needed else ROUTINE_S))
 
 
-def _view(buffer: Buffer, offset: int, like: Tensor) -> Tensor:
+def _view(buffer: MappedBuffer, offset: int, like: Tensor) -> Tensor:
     with torch.inference_mode(False):  # or it could never be written outside that mode
         if not like.numel():
             return torch.empty(like.shape, dtype=like.dtype, device="cpu")

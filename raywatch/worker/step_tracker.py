@@ -23,7 +23,7 @@ AFTER_UPDATE_S = 0.15
 _LEAST_AFTER_UPDATE_S = 0.02
 
 
-class State(Enum):
+class StepState(Enum):
     DIRTY = auto()
     """The user's code may be doing anything with the weights."""
     CAPTURING = auto()
@@ -46,7 +46,7 @@ class Update(NamedTuple):
 
 
 class Status(NamedTuple):
-    state: State
+    state: StepState
     step: int
     """Counts an update that has begun."""
     live: Capture | None
@@ -61,7 +61,7 @@ class Status(NamedTuple):
 
 class StepTracker:
     def __init__(self, step: int) -> None:
-        self.state, self.step = State.DIRTY, step
+        self.state, self.step = StepState.DIRTY, step
         self.live: Capture | None = None
         """Set in CLEAN, and only there."""
         self.halt: Halt | None = None
@@ -78,14 +78,14 @@ class StepTracker:
 
     def begin_capture(self) -> None:
         now = monotonic()
-        if self.state is State.UPDATED:
+        if self.state is StepState.UPDATED:
             self._after_update_s = now - self._ended
         with self._lock:
-            self.state, self.live, self._boundary_by = State.CAPTURING, None, now + UPDATE_S
+            self.state, self.live, self._boundary_by = StepState.CAPTURING, None, now + UPDATE_S
 
     def end_capture(self, capture: Capture, trusted: bool = True) -> None:
         with self._lock:
-            self.state, self.live, self.step, self._trusted = State.CLEAN, capture, capture.position.step, trusted
+            self.state, self.live, self.step, self._trusted = StepState.CLEAN, capture, capture.position.step, trusted
             self._boundary_by = 0.0
             if not capture.events:  # A GPU may be stuck between the update and this boundary, with the host ahead.
                 self.update = None
@@ -99,11 +99,11 @@ class StepTracker:
         with self._lock:
             if self.halt is not None and not self._halt_changed.wait_for(self._may_update, HALT_TIMEOUT_S):
                 raise RuntimeError("raywatch halted this worker to move the run, and the move never came")
-            first = self.state is not State.UPDATING and self.state is not State.UPDATED
+            first = self.state is not StepState.UPDATING and self.state is not StepState.UPDATED
             if first:
                 self.step, self._depth = self.step + 1, 0
                 self.update = self.live and Update(self.live, ())
-            self.state, self.live, self._why = State.UPDATING, None, "the fault came in the middle of an update"
+            self.state, self.live, self._why = StepState.UPDATING, None, "the fault came in the middle of an update"
             self._depth += 1
             self._began = monotonic()
             self._boundary_by = self._began + expected_s
@@ -115,28 +115,28 @@ class StepTracker:
 
     def end_update(self, step: OptimizerStep | None) -> None:
         """Without `step`, the update cannot be offered to a rescue."""
-        if self.state is not State.UPDATING:
+        if self.state is not StepState.UPDATING:
             return
         self._depth -= 1
         if self._depth:
             return
         update, self._ended = self.update, monotonic()
         with self._lock:
-            self.state, self._why = State.UPDATED, "the fault came between an update and the next batch"
+            self.state, self._why = StepState.UPDATED, "the fault came between an update and the next batch"
             self.update = update and step and Update(update.boundary, (*update.steps, step))
             self._boundary_by = self._ended + (self._ended - self._began) + AFTER_UPDATE_S
 
     def interrupt(self) -> None:
         """An exception has left the loop. What is clean stays clean."""
-        if self.state is State.UPDATED:
+        if self.state is StepState.UPDATED:
             with self._lock:
-                self.state, self._boundary_by = State.INTERRUPTED, 0.0
-        elif self.state is not State.CLEAN:
+                self.state, self._boundary_by = StepState.INTERRUPTED, 0.0
+        elif self.state is not StepState.CLEAN:
             self.dirty(self._why)
 
     def dirty(self, why: str) -> None:
         with self._lock:
-            self.state, self.live, self.update, self._why, self._boundary_by = State.DIRTY, None, None, why, 0.0
+            self.state, self.live, self.update, self._why, self._boundary_by = StepState.DIRTY, None, None, why, 0.0
 
     def request_halt(self, request: Halt) -> None:
         with self._lock:
@@ -146,13 +146,13 @@ class StepTracker:
     def status(self) -> Status:
         with self._lock:
             now, usual_by = monotonic(), self._boundary_by
-            if self.state is State.UPDATED:
+            if self.state is StepState.UPDATED:
                 usual_by = min(usual_by, self._ended + 2 * self._after_update_s + _LEAST_AFTER_UPDATE_S)
             return Status(
                 self.state,
                 self.step,
                 self.live if self._trusted else None,
-                None if self.state is State.UPDATING else self.update,
+                None if self.state is StepState.UPDATING else self.update,
                 WRITTEN_OUTSIDE if self.live else self._why,
                 max(0.0, self._boundary_by - now),
                 max(0.0, usual_by - now),
@@ -160,5 +160,5 @@ class StepTracker:
 
     def _may_update(self) -> bool:
         halt = self.halt
-        clean = self.state is State.CLEAN and self._trusted
+        clean = self.state is StepState.CLEAN and self._trusted
         return halt is None or not (halt.even_if_dirty or (clean and self.step >= halt.step))

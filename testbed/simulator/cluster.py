@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from raywatch.messages.heartbeat import Hello
+from raywatch.messages.heartbeat import Warmed
 from raywatch.supervisor.cluster import NodeInfo, Placement
 from testbed.simulator.machines import Knock
 from testbed.simulator.sentinel import Sentinel
@@ -93,7 +93,7 @@ class SimulatedCluster:
         number = self._groups[group]
         return Worker(self._world, self._scheduler.groups[number].homes[bundle], number)
 
-    def rank_order(self, hellos: Sequence[Hello]) -> list[int]:
+    def rank_order(self, hellos: Sequence[Warmed]) -> list[int]:
         by_node = defaultdict(list)
         for index, hello in enumerate(hellos):
             by_node[hello.metadata.machine].append(index)

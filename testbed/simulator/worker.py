@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raywatch.diagnose.evidence import Activity, Collective, Exit, Frame, GpuReading, Stack
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.errors import Died, Raised
-from raywatch.messages.heartbeat import Hello, Inside, Vitals, Watched
+from raywatch.messages.heartbeat import Inside, Vitals, Warmed, Watched
 from raywatch.node.progress import Position
 from raywatch.supervisor.cluster import StartError
 from testbed.simulator.loop import VirtualLoop
@@ -220,7 +220,7 @@ class Worker(Process):
     def _import(self) -> Script:
         self.answer(self.started, Watched(self.pid, ("0",), None))
         yield self.work("import", self.world.scenario.job.import_s * self.world.random.uniform(0.8, 1.2))
-        self.answer(self.warmed, Hello(self))
+        self.answer(self.warmed, Warmed(self))
 
     def _ask(self, future: asyncio.Future, request: Any) -> None:
         if self.rank is None:

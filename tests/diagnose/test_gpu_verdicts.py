@@ -8,8 +8,8 @@ import pytest
 from raywatch.diagnose.deadlines import History
 from raywatch.diagnose.evidence import Collective, Exit, Frame, GpuReading, Stack
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import Work
 from raywatch.diagnose.verdict import Remedy
+from raywatch.diagnose.view import Work
 from tests.diagnose.test_verdicts import BUSY, IDLE, PEER_GONE, judge, raised, rank, restarts, waiting
 
 SPINS = Work(1.0, 0, gpu_rests=True)

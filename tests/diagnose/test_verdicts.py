@@ -16,8 +16,8 @@ from raywatch.diagnose.faults import judge_faults
 from raywatch.diagnose.hangs import gpu_works, judge_stall
 from raywatch.diagnose.moves import Prospects, judge_growth, judge_notice
 from raywatch.diagnose.phases import Phase
-from raywatch.diagnose.snapshot import Failure, NodeView, RankView, Snapshot, Work
 from raywatch.diagnose.verdict import Remedy
+from raywatch.diagnose.view import Failure, NodeView, RankView, View, Work
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 IDLE, BUSY = Work(0.01, 2000), Work(1.0, 0)
@@ -41,9 +41,9 @@ def raised(text, age_s):
 
 
 def judge(ranks, stalled_s=0.0, history=TRACKED, config=None, **fields):
-    snapshot = Snapshot(tuple(ranks), stalled_s, inspected=True, **fields)
-    limits = set_limits(config or WatchConfig(), history, snapshot.ranks)
-    return judge_faults(snapshot, limits) or judge_stall(snapshot, limits)
+    view = View(tuple(ranks), stalled_s, inspected=True, **fields)
+    limits = set_limits(config or WatchConfig(), history, view.ranks)
+    return judge_faults(view, limits) or judge_stall(view, limits)
 
 
 def restarts(verdict):
@@ -201,20 +201,20 @@ def test_work_and_declared_phases_have_deadlines_too():
     ],
 )
 def test_when_a_notice_moves_a_run(tracked, warm_seats, just_saved, left_s, moves):
-    snapshot = Snapshot((rank(0), rank(1, draining=True)))
+    view = View((rank(0), rank(1, draining=True)))
     prospects = Prospects(tracked, warm_seats, just_saved, False, saved_under_notice=just_saved)
-    assert (judge_notice(snapshot, prospects, left_s, grace_s=0) is not None) is moves
+    assert (judge_notice(view, prospects, left_s, grace_s=0) is not None) is moves
 
 
 def test_a_checkpoint_from_before_the_function_knew_of_a_notice_moves_nothing():
-    assert not judge_notice(Snapshot((rank(0), rank(1, draining=True))), Prospects(False, 2, True, False), 100, 0)
+    assert not judge_notice(View((rank(0), rank(1, draining=True))), Prospects(False, 2, True, False), 100, 0)
 
 
 @pytest.mark.parametrize(("step_s", "leave_s", "left_s"), [(0.1, 0, 3.2), (0.1, 40, 63.2), (20, 2, 46)])
 def test_the_last_call_leaves_time_for_two_steps_and_the_state(step_s, leave_s, left_s):
-    snapshot = Snapshot((rank(0), rank(1, draining=True)))
+    view = View((rank(0), rank(1, draining=True)))
     prospects = Prospects(True, 1, False, False, step_s, leave_s=leave_s)
-    assert judge_notice(snapshot, prospects, left_s - 0.1, 0) and not judge_notice(snapshot, prospects, left_s + 0.1, 0)
+    assert judge_notice(view, prospects, left_s - 0.1, 0) and not judge_notice(view, prospects, left_s + 0.1, 0)
 
 
 @pytest.mark.parametrize(
@@ -222,13 +222,13 @@ def test_the_last_call_leaves_time_for_two_steps_and_the_state(step_s, leave_s, 
     [(17, 5, 0, True), (17, 60, 0, False), (18, 60, 0, True), (17, 60, 900, False), (17, 60, 1000, True)],
 )
 def test_a_run_grows_when_that_gains_more_steps_than_the_restart_costs(seats, restart_s, room_s, grows):
-    snapshot = Snapshot(tuple(map(rank, range(16))))
+    view = View(tuple(map(rank, range(16))))
     prospects = Prospects(True, seats, False, False, restart_s=restart_s)
-    assert bool(judge_growth(snapshot, prospects, 5, 2, Cause.GROWTH, room_s)) is grows
+    assert bool(judge_growth(view, prospects, 5, 2, Cause.GROWTH, room_s)) is grows
 
 
 def test_an_untracked_run_grows_only_after_rays_interval_and_a_checkpoint():
     def grows(steady_s, just_saved):
-        return judge_growth(Snapshot((rank(0),)), Prospects(False, 2, just_saved, False), steady_s, 60, Cause.UNKNOWN)
+        return judge_growth(View((rank(0),)), Prospects(False, 2, just_saved, False), steady_s, 60, Cause.UNKNOWN)
 
     assert grows(61, True) and not grows(59, True) and not grows(61, False)

@@ -7,7 +7,7 @@ import pytest
 from raywatch.checkpoint.snapshot import Position
 from raywatch.messages.snapshots import Halt
 from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture
-from raywatch.worker.step_tracker import State, StepTracker
+from raywatch.worker.step_tracker import StepState, StepTracker
 from tests.state.harness import wait_until
 
 BOUNDARY = Capture(Position(step=3, inside=True), b"", {}, None, [])
@@ -34,27 +34,27 @@ def after(events):
 @pytest.mark.parametrize(
     ("events", "state", "step", "live", "steps"),
     [
-        ("", State.DIRTY, 3, False, None),
-        ("capture", State.CAPTURING, 3, False, None),
-        ("capture clean", State.CLEAN, 3, True, None),
-        ("clean raise", State.CLEAN, 3, True, None),
-        ("clean dirty", State.DIRTY, 3, False, None),
-        ("untrusted", State.CLEAN, 3, False, None),
-        ("clean begin", State.UPDATING, 4, False, None),
-        ("clean begin raise", State.DIRTY, 4, False, None),
-        ("clean begin end", State.UPDATED, 4, False, 1),
-        ("clean begin end begin", State.UPDATING, 4, False, None),
-        ("clean begin end begin end", State.UPDATED, 4, False, 2),
-        ("clean begin begin end", State.UPDATING, 4, False, None),
-        ("clean begin begin end end", State.UPDATED, 4, False, 1),
-        ("clean begin unnoted begin end", State.UPDATED, 4, False, None),
-        ("clean dirty begin end", State.UPDATED, 4, False, None),
-        ("clean begin end raise", State.INTERRUPTED, 4, False, 1),
-        ("clean begin end raise begin end", State.UPDATED, 5, False, None),
-        ("clean begin end dirty", State.DIRTY, 4, False, None),
-        ("clean begin end capture", State.CAPTURING, 4, False, 1),
-        ("clean begin end capture clean", State.CLEAN, 3, True, None),
-        ("clean begin end capture queued", State.CLEAN, 3, True, 1),
+        ("", StepState.DIRTY, 3, False, None),
+        ("capture", StepState.CAPTURING, 3, False, None),
+        ("capture clean", StepState.CLEAN, 3, True, None),
+        ("clean raise", StepState.CLEAN, 3, True, None),
+        ("clean dirty", StepState.DIRTY, 3, False, None),
+        ("untrusted", StepState.CLEAN, 3, False, None),
+        ("clean begin", StepState.UPDATING, 4, False, None),
+        ("clean begin raise", StepState.DIRTY, 4, False, None),
+        ("clean begin end", StepState.UPDATED, 4, False, 1),
+        ("clean begin end begin", StepState.UPDATING, 4, False, None),
+        ("clean begin end begin end", StepState.UPDATED, 4, False, 2),
+        ("clean begin begin end", StepState.UPDATING, 4, False, None),
+        ("clean begin begin end end", StepState.UPDATED, 4, False, 1),
+        ("clean begin unnoted begin end", StepState.UPDATED, 4, False, None),
+        ("clean dirty begin end", StepState.UPDATED, 4, False, None),
+        ("clean begin end raise", StepState.INTERRUPTED, 4, False, 1),
+        ("clean begin end raise begin end", StepState.UPDATED, 5, False, None),
+        ("clean begin end dirty", StepState.DIRTY, 4, False, None),
+        ("clean begin end capture", StepState.CAPTURING, 4, False, 1),
+        ("clean begin end capture clean", StepState.CLEAN, 3, True, None),
+        ("clean begin end capture queued", StepState.CLEAN, 3, True, 1),
     ],
 )
 def test_what_each_state_has_to_offer(events, state, step, live, steps):
@@ -95,7 +95,7 @@ def test_a_halt_holds_only_the_update_that_would_spoil_clean_state(monkeypatch, 
             tracker.begin_update()
     else:
         tracker.begin_update()
-    assert (tracker.state is State.UPDATING) != held
+    assert (tracker.state is StepState.UPDATING) != held
 
 
 def test_a_later_halt_lets_a_held_rank_catch_up():
@@ -103,5 +103,5 @@ def test_a_later_halt_lets_a_held_rank_catch_up():
     tracker.request_halt(Halt(3))
     threading.Thread(target=tracker.begin_update, daemon=True).start()
     tracker.request_halt(Halt(4))
-    wait_until(lambda: tracker.state is State.UPDATING)
+    wait_until(lambda: tracker.state is StepState.UPDATING)
     assert tracker.step == 4

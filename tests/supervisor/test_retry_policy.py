@@ -10,7 +10,7 @@ from raywatch.diagnose.evidence import Exit
 from raywatch.diagnose.explain import Finding
 from raywatch.diagnose.moves import Prospects, judge_growth, judge_notice
 from raywatch.diagnose.retries import Allowance
-from raywatch.diagnose.snapshot import Failure, Snapshot
+from raywatch.diagnose.view import Failure, View
 from raywatch.supervisor.retry_policy import RetryPolicy
 from tests.diagnose.test_verdicts import PEER_GONE, judge, raised, rank
 
@@ -59,9 +59,9 @@ def test_non_finite_weights_outrank_what_follows_from_them(peer):
 
 def test_a_growth_after_a_preemption_uses_no_retry():
     retry_policy, prospects = RetryPolicy(Allowance(1, 1, 1)), Prospects(True, 2, False, False)
-    notice = judge_notice(Snapshot((rank(0), rank(1, draining=True))), prospects, 0, 0)
+    notice = judge_notice(View((rank(0), rank(1, draining=True))), prospects, 0, 0)
     assert learn(retry_policy, notice, 10) is None
-    growth = judge_growth(Snapshot((rank(0),)), prospects, 5, 2, retry_policy.shrunk_by(1))
+    growth = judge_growth(View((rank(0),)), prospects, 5, 2, retry_policy.shrunk_by(1))
     assert [learn(retry_policy, growth, 10) for _ in range(5)] == [None] * 5
     assert "max_preemption_failures" in learn(retry_policy, notice, 20)
 

@@ -81,7 +81,7 @@ class RankView:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class View:
     ranks: tuple[RankView, ...]
     stalled_s: float = 0.0
     """Time since any rank last moved."""
@@ -109,10 +109,10 @@ def name(ranks: list[RankView]) -> str:
     return f"{format_ranks(numbers(ranks))} ({where})"
 
 
-def when(snapshot: Snapshot) -> str:
-    if all(rank.phase < Phase.SETUP or rank.failed_to_join for rank in snapshot.ranks):
+def when(view: View) -> str:
+    if all(rank.phase < Phase.SETUP or rank.failed_to_join for rank in view.ranks):
         return "during start-up"
-    return f"at step {snapshot.step:,}"
+    return f"at step {view.step:,}"
 
 
 def numbers(ranks: list[RankView]) -> tuple[int, ...]:
