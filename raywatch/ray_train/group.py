@@ -48,6 +48,10 @@ class SeatedGroup(WorkerGroup):
         self._in_background = [0] * len(attempt.workers)
         self._acknowledged = 0
 
+    def __bool__(self) -> bool:
+        """Python would ask for its length, which raises before it has started and after its shutdown."""
+        return True
+
     def start(self, cue: Cue) -> None:
         """Blocks, with no deadline of its own: the supervisor kills the workers of a start that is stuck."""
         resources, seats = self._worker_group_context.resources_per_worker, self._handles

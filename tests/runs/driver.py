@@ -57,6 +57,8 @@ class RendezvousPoint(WorkerCallback):
         # Made before any rank can fire, or a slow rank would take this attempt's faults for an earlier one's.
         real, injector = torch.distributed.init_process_group, Injector(self.config)
 
+        injector("context")
+
         def init_process_group(**arguments):
             init_process_group.environment = dict(os.environ)
             injector("rendezvous")

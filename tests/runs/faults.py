@@ -40,7 +40,7 @@ class Injector:
 
     @property
     def rank(self):
-        return int(os.environ["RANK"])
+        return int(os.environ.get("RANK") or ray.train.get_context().get_world_rank())
 
     def __call__(self, point, step=None):
         for index, fault in enumerate(self.faults):

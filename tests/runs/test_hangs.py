@@ -51,12 +51,14 @@ def test_only_real_hangs_restart_and_each_names_its_rank_and_line(local_ray, wei
     assert_nothing_left(local_ray)
 
 
-def test_a_worker_that_freezes_while_it_imports_does_not_wait_for_the_startup_timeout(local_ray):
+def test_a_start_outlives_a_worker_that_freezes_in_its_imports_and_one_that_dies_before_the_rendezvous(local_ray):
     frozen = local_ray.shared / "frozen"
     hook = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "tests.runs.frozen_import.install", "FROZEN": str(frozen)}
-    run = Run(local_ray, "untracked", workers=1, config={"epochs": 1}, worker_env=hook)
+    faults = [Fault("kill", 0, point="context")]
+    run = Run(local_ray, "untracked", faults, workers=1, config={"epochs": 1}, worker_env=hook)
     run.value()
-    (incident,) = run.incidents
+    incident, death = run.incidents
+    assert death["cause"] == "process_killed"
     assert frozen.exists() and "froze during start-up: its process is stopped (SIGSTOP)" in incident["summary"]
 
 
