@@ -16,6 +16,7 @@ from raywatch.checkpoint.storage import Storage
 from raywatch.messages.stores import Sources, StoreLost
 from raywatch.ray_train.actors import RayActor
 from raywatch.store.actor import StoreActor
+from raywatch.supervisor.timing import start_task
 
 _Actor = ray.remote(num_cpus=0, enable_task_events=False)(StoreActor)
 _RETRY_S = 0.2
@@ -70,7 +71,7 @@ class _RayStoreLink(RayActor):
 
     def drop(self, names: Collection[str]) -> None:
         if names and not self.lost.done():
-            self._send("drop", tuple(names))
+            start_task(self._answer("drop", tuple(names)))
 
     async def keep_only(self, names: Collection[str]) -> None:
         await self._call("keep_only", tuple(names))

@@ -62,7 +62,6 @@ class StoreActor:
         except Exception as error:
             return None, error
 
-    @ray.method(max_task_retries=-1)  # Nobody waits for it, and so nobody would see that a connection broke.
     async def drop(self, names: Collection[str]) -> None:
         self._store.drop(names)
 
