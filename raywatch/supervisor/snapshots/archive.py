@@ -57,8 +57,8 @@ class Archive:
         about = snapshot.position, snapshot.optimizers, self.config, listed, snapshot.metrics
         manifest = Manifest(name, self.serial, *about)
         await self.off_loop(self.folders.commit, manifest)
+        self.abandon_final()  # Also for an earlier step: a last checkpoint counts only while it is the newest.
         if snapshot.position.final:
-            self.abandon_final()
             self.final = manifest
         else:
             self.newest = manifest

@@ -71,6 +71,8 @@ class Snapshots:
         self._attempt: AttemptSnapshots | None = None
         self._restoring: Snapshot | None = None
         """What the attempt starts from, until it has taken a step."""
+        self._ending = False
+        """`finish` or `close` does all the writing from now on."""
         self._newest_start = -1
         self._step_s: float | None = None
         self._save_due = self._rescue_due = math.inf
@@ -114,11 +116,13 @@ class Snapshots:
         if plan is None or self.writer.is_ahead_of(plan.snapshot):
             await self.writer.flush()
             plan = self._plan(nodes)
-        if plan is None and (chosen := await self._archive.choose(partial(self._load, nodes[0]))):
+        detour = plan is not None and await self._must_go_through_storage(plan)
+        if (plan is None or detour) and (chosen := await self._archive.choose(partial(self._load, nodes[0]))):
             self._require_newest(number)
             self._archive.newest, loaded = chosen
             self._inventory.add(nodes[0], loaded.shards)
-            plan = plan_restore([loaded], self._inventory.view(also=nodes), nodes)
+            snapshots = [plan.snapshot, loaded] if plan else [loaded]
+            plan = plan_restore(snapshots, self._inventory.view(also=nodes), nodes)
             if first:
                 resuming = None if loaded.position.final else f"resuming from step {loaded.position.step:,}"
                 changes = settings.changes(chosen[0].config, self._archive.config)
@@ -167,7 +171,12 @@ class Snapshots:
             self._restoring = None
             self._kept.forget_fallback()
         self._tend_stores(attempt)
+        if self._restoring and attempt.trains and self._inventory.fetch_failed and self._kept.is_idle():
+            for node in sorted(attempt.nodes):
+                self._deliver_again(node)
         self._kept.mirror(attempt.nodes if attempt.trains else ())
+        if self._ending:
+            return
         if now() >= self._rescue_due or (under_way and self._rescue_due < math.inf):
             self._save_newest("rescue")
         urgent = self._save_if_due(attempt, step)
@@ -243,6 +252,7 @@ class Snapshots:
         attempt, archive, writer = self._attempt, self._archive, self.writer
         if not self.tracked or attempt is None:
             return None
+        self._ending = True
         await attempt.settle()
         attempt.over, final = True, attempt.final
         if isinstance(final, str):
@@ -264,6 +274,7 @@ class Snapshots:
 
     async def close(self) -> str | None:
         """Ends the stores. Returns a message if the newest snapshot is not in storage."""
+        self._ending = True
         try:
             if self._attempt is not None:
                 await self._attempt.settle()
@@ -311,13 +322,24 @@ class Snapshots:
             message = f"the state of step {manifest.position.step:,} did not reach rank 0's node: {error}"
             raise KnownFault(message, Cause.NETWORK, lasting=False) from None
 
+    async def _must_go_through_storage(self, plan: RestorePlan) -> bool:
+        """The last start's shards did not arrive. Nodes that cannot reach each other may both reach storage."""
+        if not self._restoring or not self._inventory.fetch_failed or not plan.fetches:
+            return False
+        await self.secure()
+        stored = self._archive.newest
+        return stored is not None and (stored.position.key, False) == plan.snapshot.moment
+
     def _deliver_again(self, node: str) -> None:
-        """A worker may be waiting for what its store held. A shard that no other node has fails it at once."""
+        """A worker may be waiting for what its store lacks. A shard that no other node has fails it at once."""
         if self._restoring and self._attempt and self._attempt.trains and node in self._attempt.nodes:
-            self._kept.deliver({node: find_holders(self._restoring.shards, self._inventory.view())})
+            holders = find_holders(self._restoring.shards, self._inventory.view())
+            if lacking := {shard: nodes for shard, nodes in holders.items() if node not in nodes}:
+                self._kept.deliver({node: lacking})
 
     def _install(self, number: int, ranks: Sequence[RankLink], plan: RestorePlan | None) -> Resume:
         self._restoring = start = plan.snapshot if plan else None
+        self._ending = self._inventory.fetch_failed = False
         parts = self._budget, self._inventory, self._emit, self._deadlines, self._on_round, self._on_stand_in
         before, self._attempt = self._attempt, AttemptSnapshots(number, ranks, start, *parts)
         if before is not None:

@@ -44,6 +44,8 @@ class ShardInventory:
         self._live_at: dict[str, float] = {}
         self._looked_at, self._live = -math.inf, frozenset[str]()
         self._fetching: list[Fetches] = []
+        self.fetch_failed = False
+        """A node that needed a shard could not get it from its holders. Whoever acts on that clears it."""
         self.bytes_per_s = 200e6
         """Between two nodes, as last measured."""
 
@@ -167,7 +169,9 @@ class ShardInventory:
             )
             if node in self._held:
                 self.add(node, (shard for shard in sources if shard.name in names))
-            if size >= _TIMED_BYTES and all(shard.name in names for shard in sources) and now() > began:
+            whole = all(shard.name in names for shard in sources)
+            self.fetch_failed |= not whole and not mirror
+            if size >= _TIMED_BYTES and whole and now() > began:
                 self.bytes_per_s = size / (now() - began)
 
         self._fetching.append(fetches)

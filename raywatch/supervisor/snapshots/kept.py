@@ -55,6 +55,10 @@ class KeptSnapshots:
     def deliver(self, fetches: Fetches) -> None:
         self._transfer(self._inventory.fetch(fetches, mirror=False))
 
+    def is_idle(self) -> bool:
+        """Nothing is on its way, and it is time to see to the mirrors again."""
+        return not self._transfers and now() - self._mirrored_at >= _MIRROR_EVERY_S
+
     def mirror(self, training: Collection[str], at_once: bool = False) -> None:
         """Sees to the newest snapshot's mirrors now and then, since nodes come and go."""
         if self.all and not self._transfers and (at_once or now() - self._mirrored_at >= _MIRROR_EVERY_S):
@@ -66,7 +70,8 @@ class KeptSnapshots:
         while self.all and snapshot is not self.all[-1]:
             snapshot = self.all[-1]
             await self._inventory.mirror(snapshot.shards, training)
-            if not snapshot.updated and self._inventory.has(snapshot.shards):
+            # Between two attempts no buffer is needed, and the older one may yet outlast this one.
+            if training and not snapshot.updated and self._inventory.has(snapshot.shards):
                 place = next((place for place, each in enumerate(self.all) if each is snapshot), 0)
                 # Another node's description of the same moment stands in for a layout that has got no mirror.
                 alone = sum(snapshot.layout.name in names for names in self._inventory.view().values()) < 2

@@ -60,6 +60,7 @@ class CheckpointWriter:
         return {shard for job in self._jobs for shard in job.snapshot.shards}
 
     def writes_on(self, node: str) -> bool:
+        """Whether the write that is under way runs there, or may read from there."""
         return node in self._writing_on
 
     def reaches(self, key: Key) -> bool:
@@ -163,7 +164,7 @@ class CheckpointWriter:
             return await self._inventory.call(node, request, timeout_s)
 
         tasks = {file: start_task(write(writers[turn % len(writers)], file)) for turn, file in enumerate(names)}
-        self._writing_on = writers
+        self._writing_on = set(writers).union(*sources.values())
         try:
             await asyncio.wait(tasks.values())  # All, or a file could appear in a folder that has been deleted.
         finally:
