@@ -1,8 +1,8 @@
 """Fires a scenario's faults, one after the other, each at its moment."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from raywatch.diagnose.causes import Cause
@@ -62,7 +62,7 @@ class Fired:
     """When it has passed, and any machine that replaces a lost one is there."""
     seated: tuple[Machine, ...]
     """Those of `machines` on which the run had seats."""
-    incidents: int = 0
+    incidents: Counter[Cause] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)

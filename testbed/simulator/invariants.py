@@ -104,6 +104,7 @@ class Invariants:
         """The weights after each step, as far as the run has not gone back on them."""
         self._told: dict[Moment, _Told] = {}
         self._set_aside = _START
+        self._ended_after_update = False
         self._serial = self._faults_told = 0
         self._writes: dict[asyncio.Future, str] = {}
         self._called_back: Counter[tuple[int, int]] = Counter()
@@ -165,7 +166,7 @@ class Invariants:
         elif rank.weights.step == len(self.history):
             self.history.append(rank.weights)
             self._moved_at = self._loop.now
-            self._check_checkpoint_age(rank.weights.step)
+            self._check_checkpoint_age(self._world.launch.lifecycle.attempt.step)  # as far as heartbeats have told
 
     @contextlib.contextmanager
     def changing_nothing(self, message: Any) -> Iterator[None]:
@@ -239,6 +240,8 @@ class Invariants:
         fired, attempts = self._world.faults.fired, self._world.attempts
         if not self._scenario.job.tracked or len(fired) != 1 or len(attempts) < 2 or len(set(attempts[-2].nodes)) < 2:
             return
+        if self._ended_after_update:
+            return  # No checkpoint can hold that, so a later launch goes on from the snapshot before it.
         if fired[0].fault.kind in (*_SURVIVED, "notice", "ctrl_c", "node_joins", "cut"):
             what = f"attempt {attempt.number} redoes {redone} steps, though a rank survived"
             self.require(redone <= 1, Invariant.RESUMES_FROM_THE_NEWEST, what)
@@ -339,7 +342,8 @@ class Invariants:
         what = f"no fault is left to explain this {incident.cause}: {incident.summary}"
         self.require(fitting, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, what)
         if fitting:
-            min(fitting, key=lambda each: (each.ends != incident.attempt, each.incidents)).incidents += 1
+            likeliest = min(fitting, key=lambda each: (each.ends != incident.attempt, each.incidents.total()))
+            likeliest.incidents[incident.cause] += 1
 
     def entered(self, state: State) -> None:
         lifecycle, self._state_since = self._world.launch.lifecycle, self._loop.now
@@ -357,7 +361,7 @@ class Invariants:
         if launch.state is State.FINISHED:
             self._check_result()
         elif launch.state is State.FAILED and not launch.outcome.unsaved and not launch.ended_by_bug:
-            troubles = sum(bool(CAUSES[each.fault.kind]) or each.incidents for each in world.faults.fired)
+            troubles = sum(bool(CAUSES[each.fault.kind] or each.incidents) for each in world.faults.fired)
             justified = troubles >= FRUITLESS_ATTEMPTS or self._scenario.allowance != Allowance()
             self.require(justified, Invariant.ONE_INCIDENT_FOR_EACH_FAULT, "the run has given up")
         if launch.outcome.unsaved:
@@ -369,12 +373,13 @@ class Invariants:
         ]
         self.require(not processes, Invariant.ENDS_CLEANLY, f"still running: {processes}")
         self.require(not world.scheduler.groups, Invariant.ENDS_CLEANLY, "a placement group is left")
+        self._ended_after_update = launch.ended_by_bug and max(self._told, default=_START)[1]
         self._told, self._launch_called_back, self._unsaved_since = {}, set(), None
         self._moved_at = self._ended_at = self._loop.now
 
     def _explains(self, fired: Fired, incident: Incident) -> bool:
         kind = fired.fault.kind
-        if fired.incidents >= max(len(fired.machines), 1):
+        if fired.incidents[incident.cause] >= max(len(fired.machines), 1):
             return False
         if incident.cause is Cause.NETWORK and "did not reach" in incident.summary:
             return kind in (*_LOSES_SHARDS, "cut")
@@ -394,7 +399,9 @@ class Invariants:
             kind, lifecycle = fired.fault.kind, world.launch.lifecycle
             if fired.at < self._ended_at or self._scenario.config.heartbeat_timeout_s:
                 continue
-            if fired.ends and kind != "hang":
+            # Ray starts no process on a node that drains, so one that loses its sentinel is unwatched until it goes.
+            unwatched = any(each.leaves_at and each.sentinel and not each.sentinel.alive for each in fired.machines)
+            if fired.ends and kind != "hang" and not unwatched:
                 goes_on = lifecycle.attempt.number == fired.ends and lifecycle.state is not State.WAITING
                 self.require(not goes_on, rule, f"attempt {fired.ends} goes on after the {kind}")
             for machine in fired.seated if kind in _TAKES_NODES else ():

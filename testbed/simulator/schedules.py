@@ -62,7 +62,7 @@ def schedule(seed: int) -> Scenario:
         shares_seat=rng.random() < 0.9,
         autoscaling=autoscaling,
         config=WatchConfig(spares, hang_timeout_s=8, startup_timeout_s=15, checkpoint_every_s=pick((2, 4, 300))),
-        allowance=Allowance(max_failures=-1, controller_failure_limit=10) if len(faults) > 3 else Allowance(),
+        allowance=Allowance(max_failures=-1, controller_failure_limit=20) if len(faults) > 3 else Allowance(),
         keep=pick((2, 3) if damages else (1, 2, 3)),
         dead_after_s=pick((10.0, 60.0)),
         store_bytes=pick((float("inf"), float("inf"), 1.5 * job.state_bytes)),
@@ -72,7 +72,7 @@ def schedule(seed: int) -> Scenario:
 
 def _faults(rng: random.Random, kinds: list[str], replaces: bool) -> tuple[Fault, ...]:
     faults: list[Fault] = []
-    count = rng.choice((0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 4))
+    count = rng.choice((0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 6, 8))
     # Most states are entered only after a restart, so many schedules have a fault that forces one.
     restart_at = rng.randrange(count - 1) if count > 1 and rng.random() < 0.7 else None
     for index in range(count):
@@ -90,5 +90,6 @@ def _faults(rng: random.Random, kinds: list[str], replaces: bool) -> tuple[Fault
             kind, moment = "all_nodes_vanish", {}  # Or the run would never read it.
         for_s = rng.choice((5, 8, 15) if kind == "notice" else (0.5, 1.5, 3, 6, 14))
         replaced_after_s = rng.choice((0.0, 1.0, 4.0)) if replaces and kind in _TAKE_MACHINES else None
-        faults.append(Fault(kind, **moment, for_s=for_s, replaced_after_s=replaced_after_s, at_latest_s=10.0))
+        at_latest_s = rng.choice((0.5, 3.0, 10.0)) if count > 4 else 10.0
+        faults.append(Fault(kind, **moment, for_s=for_s, replaced_after_s=replaced_after_s, at_latest_s=at_latest_s))
     return tuple(faults)

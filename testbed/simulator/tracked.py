@@ -88,6 +88,8 @@ class TrackedRank(Rank):
 
     def _standing(self) -> messages.Standing:
         self._release()
+        for share in self._sent:
+            self.world.invariants.told(self, share)
         live, updated, size = self._live and self._live.key, self._offered(True), self.job.state_bytes
         settles_in_s = max(self._settles_at - self.world.loop.now, 0.0)
         return messages.Standing(

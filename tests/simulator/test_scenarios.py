@@ -179,3 +179,37 @@ def test_a_survivor_on_a_leaving_node_keeps_the_snapshot_when_rank_0s_node_is_lo
     job = Job(epochs=1, steps_per_epoch=12, evaluation_s=1)
     world = simulate(Scenario(faults, job, workers=(1, 2)))
     assert world.attempts[1].resume.snapshot.position.step == 11
+
+
+def test_state_goes_through_storage_to_a_node_that_cannot_reach_its_holder():
+    faults = Fault("cut", step=3, for_s=100), Fault("gpu_fault", rank=0, step=9)
+    job = Job(epochs=2, state_bytes=10**8)
+    world = simulate(Scenario(faults, job, workers=1, config=WatchConfig(spares=1)))
+    assert causes(world) == ["gpu_hardware", "network"] and world.attempts[-1].resume.snapshot.position.step == 8
+
+
+def test_a_checkpoint_that_comes_after_the_final_one_does_not_push_it_out():
+    """A snapshot whose message is late becomes a timed checkpoint while the final one is being written."""
+    faults = Fault("late_messages", step=2, for_s=0.3), Fault("slow_storage", for_s=10)
+    job, config = Job(epochs=1, steps_per_epoch=4, step_s=0.15), WatchConfig(checkpoint_every_s=1)
+    for seed in range(6):
+        world = simulate(Scenario(faults, job, workers=1, machines=1, config=config, keep=1, seed=seed))
+        assert [each.key[3] for each in world.invariants.checkpoints.values()] == [True]
+
+
+def test_no_timed_checkpoint_begins_while_the_last_state_goes_to_the_drivers_disk():
+    """Storage has room again by then."""
+    job, config = Job(epochs=1, state_bytes=10**8), WatchConfig(checkpoint_every_s=2)
+    world = simulate(Scenario((Fault("full_storage", for_s=16),), job, config=config, network_bytes_per_s=1e7))
+    assert "on the driver's disk" in world.launch.outcome.unsaved
+
+
+def test_a_leaving_node_stays_while_a_write_reads_from_it():
+    """Another node gets a copy meanwhile, of which the write does not know."""
+    faults = Fault("full_storage", for_s=10), Fault("crash", rank=0, step=3), Fault("notice", State.STARTING, for_s=60)
+    for seed in range(4):
+        stop = Fault("ctrl_c", State.TRAINING, after_s=0.1 * seed)
+        world = simulate(
+            Scenario((*faults[:2], replace(faults[2], node=2, replaced_after_s=0), stop), Job(state_bytes=3 * 10**8))
+        )
+        assert "on the driver's disk" in world.launches[0].outcome.unsaved
