@@ -160,7 +160,7 @@ class Invariants:
         self.require(len(set(weights)) == 1, Invariant.RESUMES_FROM_THE_NEWEST, "the ranks have different weights")
 
     def updated(self, rank: "Rank", before: Weights) -> None:
-        if rank.attempt.number < self._world.latest_attempt:
+        if rank.attempt.number < self._world.latest_attempt or self._world.launch.lifecycle.attempt is None:
             # Nothing can stop an attempt that is all on one silent node.
             self.require(not rank.worker.machine.connected, Invariant.ONE_ATTEMPT_ONE_WRITER, f"{rank} still trains")
         elif rank.weights.step == len(self.history):
@@ -214,10 +214,11 @@ class Invariants:
         self._set_aside = snapshot.moment
 
     def _newest(self, surely: bool, storable: bool = False) -> Moment:
-        """The newest complete snapshot. Unless `surely`, a store counts whose loss the supervisor cannot know yet."""
+        """The newest complete snapshot. Unless `surely`, a loss counts only once the supervisor can know of it."""
         attempt = self._world.launch.lifecycle.attempt
         returned = attempt is not None and attempt.returned is not None  # Until then, no final checkpoint counts.
-        stored = (each.key for each in self.checkpoints.values() if not each.damaged and (returned or not each.key[3]))
+        whole = (each for each in self.checkpoints.values() if not (each.damaged if surely else each.passed_over))
+        stored = (each.key for each in whole if returned or not each.key[3])
         newest = max(stored, default=_START[0]), False
         moments = sorted((each for each in self._told if each > newest and not (storable and each[1])), reverse=True)
         live, names = self._world.launch.places().live if moments else (), set()

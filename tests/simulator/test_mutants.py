@@ -101,6 +101,7 @@ def name(product):
     return next(kind.__name__ for kind in vars(product).values() if kind.__module__ == __name__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("product", "kind", "invariant"), MUTANTS, ids=[name(each[0]) for each in MUTANTS])
 def test_a_fault_in_the_product_is_caught(product, kind, invariant):
     with pytest.raises(Violation) as caught:

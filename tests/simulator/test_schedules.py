@@ -29,12 +29,13 @@ def test_the_invariants_hold(first):
 @pytest.mark.slow
 def test_the_schedules_fire_every_kind_of_fault_in_every_state():
     missing = set(itertools.product(KINDS, STATES))
-    for seed in SEEDS:
+    for seed in itertools.takewhile(lambda _: missing, range(20_000)):  # A few pairs need a rare moment.
         if any((fault.kind, fault.state) in missing for fault in schedule(seed).faults):
             missing -= {(each.fault.kind, each.state) for each in run_seed(seed).faults.fired}
     assert not missing
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_whatever_pythons_hashes_are():
     def trace(hash_seed):
         script = "from testbed.simulator import run_seed\nfor seed in range(30): print(run_seed(seed).format_trace())"
