@@ -29,7 +29,9 @@ def test_the_invariants_hold(first):
 @pytest.mark.slow
 def test_the_schedules_fire_every_kind_of_fault_in_every_state():
     missing = set(itertools.product(KINDS, STATES))
-    for seed in itertools.takewhile(lambda _: missing, range(20_000)):  # A few pairs need a rare moment.
+    for seed in range(20_000):  # A few pairs need a rare moment.
+        if not missing:
+            break
         if any((fault.kind, fault.state) in missing for fault in schedule(seed).faults):
             missing -= {(each.fault.kind, each.state) for each in run_seed(seed).faults.fired}
     assert not missing
