@@ -150,7 +150,7 @@ def test_a_long_evaluation_does_not_keep_the_epoch_from_being_saved(tmp_path):
 
 
 def test_checkpoints_are_overdue_after_three_intervals_with_unsaved_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("raywatch.supervisor.snapshots.coordinator._LEAST_OVERDUE_S", 0)
+    monkeypatch.setattr("raywatch.supervisor.snapshots.timer._LEAST_OVERDUE_S", 0)
     disk = Disk(fsspec.filesystem("file"))
     disk.full_for = "model.pt"
     run = Run(replace(folder(tmp_path, every_s=0.01), filesystem=PyFileSystem(disk)), step_s=0.1)

@@ -103,7 +103,7 @@ def test_a_run_whose_last_rank_never_returned_is_not_finished(storage):
 
 
 def test_the_last_epoch_is_saved_while_the_code_after_the_loop_runs(storage, monkeypatch):
-    monkeypatch.setattr("raywatch.supervisor.snapshots.coordinator.AFTER_LOOP_S", 0)
+    monkeypatch.setattr("raywatch.supervisor.snapshots.timer.AFTER_LOOP_S", 0)
     run = Run(storage)
     run.finish(lambda me: (simple(me), wait_until(lambda: 3 in run.saved_steps())), 1)
     assert run.saved_steps()[-2:] == [3, 4]

@@ -1,7 +1,6 @@
 """The supervisor's end of tracked state: which snapshots are kept, which are saved, and where an attempt starts."""
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,32 +8,26 @@ from typing import Any, Literal
 
 from raywatch.checkpoint import settings
 from raywatch.checkpoint.folders import Manifest
-from raywatch.checkpoint.plan import RestorePlan, find_holders, is_complete, plan_restore
-from raywatch.checkpoint.snapshot import Key, Position, Snapshot
+from raywatch.checkpoint.plan import RestorePlan, is_complete
+from raywatch.checkpoint.snapshot import Snapshot
 from raywatch.checkpoint.storage import Storage
-from raywatch.diagnose.causes import Cause
-from raywatch.diagnose.words import duration
 from raywatch.messages.link import KnownFault
 from raywatch.messages.snapshots import Hello, LoopEnded, Restored, Resume, Save, Say
-from raywatch.messages.stores import StoreLost, Stores
+from raywatch.messages.stores import Stores
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.attempt import AttemptSnapshots
 from raywatch.supervisor.snapshots.inventory import Places, ShardInventory
 from raywatch.supervisor.snapshots.kept import KeptSnapshots
 from raywatch.supervisor.snapshots.notes import Notes
 from raywatch.supervisor.snapshots.rescue import NOBODY
+from raywatch.supervisor.snapshots.restore import Restorer
 from raywatch.supervisor.snapshots.rounds import Round
+from raywatch.supervisor.snapshots.timer import SaveTimer
 from raywatch.supervisor.snapshots.unsaved import insist, set_aside
-from raywatch.supervisor.snapshots.waiting import Deadlines, InThread, RankLink, now
+from raywatch.supervisor.snapshots.waiting import Deadlines, InThread, RankLink
 from raywatch.supervisor.snapshots.writer import CheckpointWriter
 
 __all__ = ["Places", "RankLink", "Rescue", "Snapshots"]
-
-AFTER_LOOP_S = 2.0
-"""The final checkpoint has so long to come after the loop, before the last snapshot is saved."""
-_LEAST_OVERDUE_S = 10.0
-_RESTART_S = 10.0
-"""A rescued snapshot's checkpoint waits this long for the restart, from which it would take CPU and network."""
 
 
 @dataclass(frozen=True)
@@ -66,18 +59,15 @@ class Snapshots:
         self._archive = Archive(storage, settings.describe(config), emit, in_thread, deadlines.storage_s)
         self.writer = CheckpointWriter(self._archive, self._inventory, emit, deadlines)
         self._kept = KeptSnapshots(self._inventory, self._drop_unused)
-        self.writer.on_release, self._inventory.on_restart = self._drop_unused, self._deliver_again
+        self.writer.on_release = self._drop_unused
+        self._timer = SaveTimer(self._archive, self._kept, self.writer)
+        self._restorer = Restorer(self._archive, self._inventory, self._kept, self.writer, deadlines)
         self._notes = Notes(emit)
         self._attempt: AttemptSnapshots | None = None
-        self._restoring: Snapshot | None = None
-        """What the attempt starts from, until it has taken a step."""
         self._ending = False
         """`finish` or `close` does all the writing from now on."""
         self._newest_start = -1
         self._step_s: float | None = None
-        self._save_due = self._rescue_due = math.inf
-        self._fresh_after = -math.inf
-        """Under a notice, a snapshot from before it is too old for the next checkpoint."""
         self.tracked = False
         self.global_batch_size: int | None = None
 
@@ -111,23 +101,14 @@ class Snapshots:
             await self._archive.read_result()
         else:
             self._attempt.over = True
-        await self._inventory.refresh(also=nodes)
-        plan = self._plan(nodes)
-        if plan is None or self.writer.is_ahead_of(plan.snapshot):
-            await self.writer.flush()
-            plan = self._plan(nodes)
-        detour = plan is not None and await self._must_go_through_storage(plan)
-        if (plan is None or detour) and (chosen := await self._archive.choose(partial(self._load, nodes[0]))):
-            self._require_newest(number)
-            self._archive.newest, loaded = chosen
-            self._inventory.add(nodes[0], loaded.shards)
-            snapshots = [plan.snapshot, loaded] if plan else [loaded]
-            plan = plan_restore(snapshots, self._inventory.view(also=nodes), nodes)
+        plan, loaded = await self._restorer.choose(nodes, self.secure)
+        self._require_newest(number)
+        if loaded is not None:
+            self._archive.newest = loaded
             if first:
                 resuming = None if loaded.position.final else f"resuming from step {loaded.position.step:,}"
-                changes = settings.changes(chosen[0].config, self._archive.config)
+                changes = settings.changes(loaded.config, self._archive.config)
                 self._notes.on_track = [note for note in (resuming, changes) if note]
-        self._require_newest(number)
         used = self._attempt.nodes if self._attempt else ()
         resume = self._install(number, ranks, plan)
         await self._inventory.sweep(used, self._wanted(), nodes)
@@ -147,7 +128,7 @@ class Snapshots:
             case Hello(_, _, global_batch_size):
                 self.global_batch_size = global_batch_size or self.global_batch_size
             case LoopEnded():
-                self._save_due = min(self._save_due, now() + AFTER_LOOP_S)
+                self._timer.loop_ended()
             case Say(text, None):
                 self._notes.say(text)
             case Say(text, key):
@@ -159,27 +140,19 @@ class Snapshots:
 
     def tick(self, step: int, step_s: float | None) -> None:
         """Call it a few times a second, also between attempts."""
-        attempt, newest = self._attempt, self._archive.newest
+        attempt = self._attempt
         if attempt is None or not self.tracked:
             return
         self._step_s = step_s or self._step_s
-        # In an evaluation, the epoch's last step has to wait.
-        if step <= (newest.position.step if newest else 0) + 1:
-            self.writer.saved_at = now()
         under_way = attempt.trains and step > attempt.start.step
         if under_way:
-            self._restoring = None
             self._kept.forget_fallback()
         self._tend_stores(attempt)
-        if self._restoring and attempt.trains and self._inventory.fetch_failed and self._kept.is_idle():
-            for node in sorted(attempt.nodes):
-                self._deliver_again(node)
+        self._restorer.tick(under_way)
         self._kept.mirror(attempt.nodes if attempt.trains else ())
         if self._ending:
             return
-        if now() >= self._rescue_due or (under_way and self._rescue_due < math.inf):
-            self._save_newest("rescue")
-        urgent = self._save_if_due(attempt, step)
+        urgent = self._timer.tick(attempt, step, self._step_s or 0.0)
         if attempt.trains:
             attempt.close_later(attempt.rounds.take_late(step))
             if self._step_s or urgent:
@@ -187,7 +160,7 @@ class Snapshots:
                 attempt.rounds.schedule(self._step_s or 1.0, urgent, suspended=self.writer.busy)
 
     def save_now(self) -> None:
-        self._save_due, self._fresh_after = min(self._save_due, now()), now()
+        self._timer.noticed()
 
     def needs(self, node: str) -> bool:
         """Whether giving that node back could lose state that is not in storage yet."""
@@ -201,13 +174,7 @@ class Snapshots:
 
     def overdue(self) -> str | None:
         """Says so, while steps have gone unsaved for three intervals."""
-        writer, stored, unsaved_s = self.writer, self._archive.newest, now() - self.writer.saved_at
-        interval_s = max(self._every_s, (writer.last_write_s or 0) + 2 * (self._step_s or 0))
-        if not self.tracked or unsaved_s < max(3 * interval_s, _LEAST_OVERDUE_S):
-            return None
-        newest = f"the newest is of step {stored.position.step:,}" if stored else "the run has none"
-        why = writer.failure or "storage is slow, or the loop has reached no point at which its state can be saved"
-        return f"no checkpoint has been written for {duration(unsaved_s)}, and {newest}: {why}"
+        return self._timer.overdue(self._step_s or 0.0) if self.tracked else None
 
     def take_notes(self) -> list[str]:
         return self._notes.take_restored()
@@ -224,15 +191,15 @@ class Snapshots:
         """Takes the state from these ranks' live tensors, if it can. Afterwards they make no more updates."""
         attempt, why = self._attempt, NOBODY
         if attempt is not None and not attempt.over:
-            rescued, why = await attempt.rescue(ranks, blamed, patience_s, self._safe_key, self._step_s or 0.0)
+            rescued, why = await attempt.rescue(ranks, blamed, patience_s, self._restorer.safe_key, self._step_s or 0.0)
             if rescued is not None:
                 self._kept.add(rescued, rescued=True)
-            self._rescue_due = min(self._rescue_due, now() + _RESTART_S)
+            self._timer.rescued()
             places = self._inventory.places()
             if any(map(self.needs, places.leaving)):
                 self._kept.mirror((), at_once=True)
-                self._save_newest("rescue")
-        if plan := self._plan([]):
+                self._timer.save_newest()
+        if plan := self._restorer.plan():
             return Rescue(
                 plan.snapshot.position.step, "rescue" if plan.snapshot is self._kept.rescued else "snapshot", why
             )
@@ -244,7 +211,7 @@ class Snapshots:
         if self._attempt is not None:
             await self._attempt.settle()
         if self._kept.unsaved(self._archive.newest) is not None:
-            self._save_newest("rescue")
+            self._timer.save_newest()
         await self.writer.flush()
 
     async def finish(self, metrics: Any, return_value: Any) -> str | None:
@@ -300,46 +267,13 @@ class Snapshots:
                 newest = chosen[0]
         return self._archive.folders.path(newest.name) if newest else None
 
-    def _plan(self, nodes: Sequence[str]) -> RestorePlan | None:
-        stored = self._archive.newest.position.key if self._archive.newest else None
-        return plan_restore(self._kept.all, self._inventory.view(also=nodes), nodes, stored)
-
-    def _safe_key(self) -> Key:
-        """The newest moment that the run could go on from without a rescue."""
-        plan, stored = self._plan([]), self._archive.newest
-        return (plan.snapshot.position if plan else stored.position if stored else Position()).key
-
     def _require_newest(self, number: int) -> None:
         if number < self._newest_start:
             raise RuntimeError(f"attempt {number} was given up during its start")
 
-    async def _load(self, node: str, manifest: Manifest) -> Snapshot:
-        storage, folder = self._archive.storage, self._archive.folders.path(manifest.name)
-        timeout_s = self._deadlines.for_storage(manifest.size)
-        try:
-            return await self._inventory.call(node, lambda store: store.load(storage, folder, manifest), timeout_s)
-        except StoreLost as error:
-            message = f"the state of step {manifest.position.step:,} did not reach rank 0's node: {error}"
-            raise KnownFault(message, Cause.NETWORK, lasting=False) from None
-
-    async def _must_go_through_storage(self, plan: RestorePlan) -> bool:
-        """The last start's shards did not arrive. Nodes that cannot reach each other may both reach storage."""
-        if not self._restoring or not self._inventory.fetch_failed or not plan.fetches:
-            return False
-        await self.secure()
-        stored = self._archive.newest
-        return stored is not None and (stored.position.key, False) == plan.snapshot.moment
-
-    def _deliver_again(self, node: str) -> None:
-        """A worker may be waiting for what its store lacks. A shard that no other node has fails it at once."""
-        if self._restoring and self._attempt and self._attempt.trains and node in self._attempt.nodes:
-            holders = find_holders(self._restoring.shards, self._inventory.view())
-            if lacking := {shard: nodes for shard, nodes in holders.items() if node not in nodes}:
-                self._kept.deliver({node: lacking})
-
     def _install(self, number: int, ranks: Sequence[RankLink], plan: RestorePlan | None) -> Resume:
-        self._restoring = start = plan.snapshot if plan else None
-        self._ending = self._inventory.fetch_failed = False
+        start = plan.snapshot if plan else None
+        self._ending = False
         parts = self._budget, self._inventory, self._emit, self._deadlines, self._on_round, self._on_stand_in
         before, self._attempt = self._attempt, AttemptSnapshots(number, ranks, start, *parts)
         if before is not None:
@@ -349,12 +283,9 @@ class Snapshots:
         self._archive.abandon_final()
         self._kept.keep_only(start)
         self._drop_unused()
-        if plan is not None:
-            self._kept.deliver(plan.fetches)
+        self._restorer.deliver(self._attempt, plan)
         self._notes.begin_attempt()
-        if self.writer.failure is None:
-            self.writer.saved_at = now()
-        self._save_due = min(self._save_due, now() + self._every_s)
+        self._timer.begin_attempt()
         self.tracked = self.tracked or start is not None
         return Resume(self._attempt.name, self._attempt.rounds.deal, start)
 
@@ -365,11 +296,11 @@ class Snapshots:
         if snapshot is not None and closed.save is not Save.FINAL:
             self._kept.add(snapshot)
             self._kept.mirror(attempt.nodes, at_once=attempt.trains)
-        if snapshot is not None and (closed.save or now() >= self._save_due):
+        if snapshot is not None and (closed.save or self._timer.due):
             self.writer.submit(snapshot, attempt.name, partial(self._on_written, attempt, closed) if waits else None)
-            self._save_due, self._rescue_due = now() + self._every_s, math.inf
+            self._timer.submitted()
         elif closed.save:
-            self._save_due = min(self._save_due, now())
+            self._timer.save_within(0)
             if waits:
                 attempt.release(closed)
         if closed.flaw and snapshot is None and all(share.finite for share in closed.shares.values()):
@@ -384,25 +315,6 @@ class Snapshots:
         attempt.release(closed)
         if attempt is not self._attempt:
             self._archive.abandon_final()
-
-    def _save_if_due(self, attempt: AttemptSnapshots, step: int) -> bool:
-        """Returns whether a checkpoint waits for a new snapshot."""
-        if now() < self._save_due or self.writer.busy:
-            return False
-        snapshot = self._kept.unsaved(self._archive.newest)
-        fresh = self._kept.added_at > max(self._fresh_after, now() - self._every_s / 2)
-        # No boundary may come for long, as in an evaluation.
-        waited = now() - self._save_due > 2 + 4 * (self._step_s or 0) or not attempt.trains
-        if snapshot is not None and (fresh or waited or step <= snapshot.position.step + 1):
-            self._save_newest(attempt.name)
-            return False
-        return True
-
-    def _save_newest(self, attempt: str) -> None:
-        self._rescue_due = math.inf
-        if snapshot := self._kept.unsaved(self._archive.newest):
-            self.writer.submit(snapshot, attempt)
-            self._save_due = now() + self._every_s
 
     def _tend_stores(self, attempt: AttemptSnapshots) -> None:
         self._inventory.tend(() if attempt.over else attempt.nodes, attempt.rounds.sizes, self.needs)
