@@ -96,6 +96,30 @@ def test_the_best_checkpoints_are_kept_and_so_is_the_newest(tmp_path, style, fau
         assert torch.load(f"{path}/model.pt")["weight"].tolist() == seen[metrics["val_loss"]]
 
 
+@pytest.mark.parametrize("style", ["epochs", "after the update"])
+def test_the_best_weights_are_saved_though_rank_0_dies_right_after_reporting_them(tmp_path, style):
+    def function(me):
+        model, optimizer = parts()
+        state = me.track(model=model, optimizer=optimizer)
+        for epoch in state.epochs(2):
+            for batch in state.batches(range(3)):
+                update(me, model, optimizer)
+                if style == "after the update" and batch == 1:
+                    me.report(val_loss=epoch + 1.0)
+                    me.point("reported", epoch)
+            if style == "epochs":
+                me.report(val_loss=epoch + 1.0)
+                me.point("reported", epoch)
+
+    run = Run(folder(tmp_path, keep=1, score=LOWEST))
+    run.nodes.seats.update({0: "shared", 1: "shared"})  # so that rank 1 alone copies only half of a snapshot
+    step = run.fail(function, 2, Fault("kill", 0, "reported", 0)).step
+    run.snapshots.newest_checkpoint()  # waits for the writer
+    assert run.saved_steps() == [step] == [3 if style == "epochs" else 2], "the next attempt must not overtake it"
+    run.finish(function, 2)
+    assert run.snapshots.kept()[-1][1] == {"val_loss": 1.0}
+
+
 def test_a_later_launch_keeps_the_best_of_an_earlier_one(tmp_path):
     storage, function = folder(tmp_path, keep=1, score=LOWEST), partial(validating, style="epochs")
     first = Run(storage)

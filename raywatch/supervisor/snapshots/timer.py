@@ -44,7 +44,14 @@ class SaveTimer:
         self._fresh_after = now()
 
     def rescued(self) -> None:
+        """Rank 0 may have died between a report and its checkpoint, for which no later one can stand in."""
         self._rescue_due_at = min(self._rescue_due_at, now() + _RESTART_S)
+        snapshot, score = self._kept.unsaved(self._archive.newest), self._archive.storage.score
+        if snapshot is None or not snapshot.metrics or self._writer.reaches(snapshot.position.key):
+            return
+        if snapshot.position.batch == 0 or (score and score.of(snapshot.metrics) is not None):
+            self._writer.submit(snapshot, "rescue", lambda: None)
+            self.submitted()
 
     def submitted(self) -> None:
         self._due_at, self._rescue_due_at = now() + self._every_s, math.inf
