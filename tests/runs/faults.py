@@ -128,7 +128,7 @@ class Injector:
         from raywatch.worker import attachment as worker
 
         def answer(request, real=worker.answer):
-            if isinstance(request, messages.Give):
+            if isinstance(request, messages.Stage):
                 (self.folder / "giving").touch()
                 time.sleep(2)
             return real(request)
