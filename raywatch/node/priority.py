@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 _NO_PRIORITY = os.sched_param(0)
 
 
 def lower() -> None:
     """For the calling thread, and the threads that it starts."""
-    with contextlib.suppress(OSError), ThreadPoolExecutor(1) as scratch:
+    with contextlib.suppress(OSError):
         # Only a privileged process can come back from SCHED_IDLE. SCHED_BATCH at least interrupts nobody.
-        policy = os.SCHED_BATCH if scratch.submit(_go_idle_and_back).exception() else os.SCHED_IDLE
-        os.sched_setscheduler(0, policy, _NO_PRIORITY)
+        os.sched_setscheduler(0, os.SCHED_IDLE if _may_raise_priority() else os.SCHED_BATCH, _NO_PRIORITY)
 
 
 def restore(pid: int) -> None:
@@ -24,6 +22,11 @@ def restore(pid: int) -> None:
                     os.sched_setscheduler(thread, os.SCHED_OTHER, _NO_PRIORITY)
 
 
-def _go_idle_and_back() -> None:
-    os.sched_setscheduler(0, os.SCHED_IDLE, _NO_PRIORITY)
-    os.sched_setscheduler(0, os.SCHED_OTHER, _NO_PRIORITY)
+def _may_raise_priority() -> bool:
+    niceness = os.getpriority(os.PRIO_PROCESS, 0)
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, niceness - 1)
+    except PermissionError:
+        return False
+    os.setpriority(os.PRIO_PROCESS, 0, niceness)
+    return True

@@ -178,6 +178,9 @@ class ThreadCrew:
             attachment.answer(Halt(step=1 << 60))
         for thread in self._threads:
             thread.join(120)
+        for attachment in self.attachments.values():
+            if attachment.rank:
+                _release(attachment.rank)
 
     def _main(self, function, rank):
         progress = self.attachments[rank].link.progress
@@ -193,6 +196,15 @@ class ThreadCrew:
         with self._changed:
             self.outcomes[rank] = outcome
             self._changed.notify_all()
+
+
+def _release(rank):
+    """Frees the thread and the descriptors that would go with a real rank's process."""
+    client = rank.snapshots._stager._store
+    client._mapper.end()
+    if client._connection:
+        client._connection.close()
+    rank._own._files._slots.clear()
 
 
 class _ThreadRank(_Rank):

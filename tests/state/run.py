@@ -102,6 +102,9 @@ class Run:
         self._snapshots = on_loop(Snapshots, *parts)
         self.snapshots = _OnLoop(self._snapshots)
         self._ticking = asyncio.run_coroutine_threadsafe(self._tick(), _loop())
+        self._finished = False
+        for run in [run for run in OPEN_RUNS if run._finished]:  # A test may make hundreds.
+            run.close()
         OPEN_RUNS.append(self)
 
     async def _tick(self):
@@ -187,6 +190,7 @@ class Run:
             crew.kill()
             self.nodes.clear()
         self.unsaved = self.snapshots.finish({"done": True}, outcomes[0])
+        self._finished = True
         return outcomes
 
     def close(self):

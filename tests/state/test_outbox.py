@@ -6,8 +6,9 @@ from raywatch.worker.outbox import Outbox
 
 
 def test_a_skipped_share_is_not_sent_ahead_of_the_same_boundarys_real_one():
-    sent = []
-    outbox = Outbox(SimpleNamespace(send=sent.append), SimpleNamespace(require_finite=lambda staged: None), print)
+    sent, discarded = [], []
+    stager = SimpleNamespace(require_finite=lambda staged: None, discard=discarded.append)
+    outbox = Outbox(SimpleNamespace(send=sent.append), stager, print)
 
     def share(step, *held):
         return Staged((step, 0, True, False), Own(b"", {}, None), held, None, (8,), 0.0)
@@ -16,4 +17,4 @@ def test_a_skipped_share_is_not_sent_ahead_of_the_same_boundarys_real_one():
     for each in shares:
         outbox.put(each)
     outbox.release()
-    assert sent == [shares[0], shares[2]]
+    assert (sent, discarded) == ([shares[0], shares[2]], [shares[1]])
