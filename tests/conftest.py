@@ -12,6 +12,7 @@ from testbed.fork_server import fork_server
 from testbed.google_bucket import GoogleBucket
 from tests.runs.harness import Run
 
+LONG_FILES = {"test_hangs", "test_exactness"}
 SLOW_FIXTURES = {"bucket", "azure_container", "browser"}
 """Each starts a server or a browser."""
 
@@ -100,7 +101,7 @@ def pytest_collection_modifyitems(items):
         grouped = item.get_closest_marker("xdist_group") is not None
         if not grouped:
             item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
-        turns[item] = not shared, grouped, not item.get_closest_marker("ray")
+        turns[item] = not shared, not item.get_closest_marker("ray"), item.path.stem not in LONG_FILES
     items.sort(key=turns.get)  # The longest groups begin first.
 
 
