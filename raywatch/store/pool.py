@@ -165,9 +165,8 @@ class Pool:
         once = Counter(buffer_size(size) for name, size in lasting if name not in filling)
         used = Counter(each.size for each in self._taken if [each.attempt] == self._attempts[-1:])
         # The shards that an attempt has started from are dropped after its first snapshot, and then serve as second.
-        # Where there are two such, the older goes even sooner.
         coming = Counter(each.size for each in self._taken if each.size not in used)
-        first = parts - used + once - (coming - parts)
+        first = parts - used + once
         second = parts + parts - used + once - first - coming
         wanted, lacking = [], []
         spare = sorted(self._free, key=lambda each: -each.touched)
