@@ -113,7 +113,9 @@ def test_snapshots_of_a_sparse_tensor_leave_nothing_in_the_worker(nodes):
     rank = Rank(nodes, "a", {**network(), "sums": {"sparse": torch.eye(3).to_sparse()}})
     Rank(nodes, "a", {**network(), "sums": {}}).restore(rank.snapshot())
     rank.train().stage()
-    assert not torch._utils._sparse_tensors_to_validate
+    # Newer versions of torch have one such list for each thread.
+    held = getattr(torch._utils, "_get_sparse_tensors_to_validate", lambda: torch._utils._sparse_tensors_to_validate)
+    assert not held()
 
 
 def test_the_copy_is_what_must_be_finite(nodes):
