@@ -203,7 +203,7 @@ def test_a_module_that_one_rank_begins_to_change_later_is_refused_then(storage):
     with pytest.raises(KnownFault, match=r"average \(weight\) differs between ranks 0 and 1 at step 200"):
         run.finish(partial(differing, how="late average"), 2)
     run.snapshots.secure()
-    assert run.saved_steps() == [100, 199]
+    assert run.saved_steps() == [100]
 
 
 @pytest.mark.slow

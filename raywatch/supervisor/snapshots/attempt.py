@@ -53,6 +53,11 @@ class AttemptSnapshots:
         return not self.over and not self._rescuing
 
     @property
+    def refused(self) -> bool:
+        """The ranks' states were found to differ."""
+        return self._ranks.refusal is not None
+
+    @property
     def shards(self) -> set[Shard]:
         """Those that must not be dropped yet."""
         final = self.final.shards if isinstance(self.final, Snapshot) else ()

@@ -137,6 +137,8 @@ class Snapshots:
                 self._emit("warning", key=key, message=text)
         if not attempt.over:
             attempt.receive(rank, message)
+        if attempt.refused:  # Nobody knows since when they differ, so no snapshot of this attempt can be trusted.
+            self._kept.forget_after(attempt.start.key)
 
     def tick(self, step: int, step_s: float | None) -> None:
         """Call it a few times a second, also between attempts."""
@@ -293,6 +295,7 @@ class Snapshots:
         waits = closed.save in (Save.BEST, Save.FINAL)
         if attempt is not self._attempt:
             return
+        snapshot = None if attempt.refused else snapshot
         if snapshot is not None and closed.save is not Save.FINAL:
             self._kept.add(snapshot)
             self._kept.mirror(attempt.nodes, at_once=attempt.trains)
@@ -308,7 +311,7 @@ class Snapshots:
         self._drop_unused()
 
     def _on_stand_in(self, attempt: AttemptSnapshots, snapshot: Snapshot) -> None:
-        if attempt is self._attempt:
+        if attempt is self._attempt and not attempt.refused:
             self._kept.add(snapshot)
 
     def _on_written(self, attempt: AttemptSnapshots, closed: Round) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raywatch.checkpoint.folders import Manifest
 from raywatch.checkpoint.plan import Fetches
-from raywatch.checkpoint.snapshot import Snapshot
+from raywatch.checkpoint.snapshot import Key, Snapshot
 from raywatch.supervisor.snapshots.inventory import ShardInventory
 from raywatch.supervisor.snapshots.waiting import now
 from raywatch.supervisor.timing import spawn
@@ -45,6 +45,9 @@ class KeptSnapshots:
         """An attempt starts from this one. Later ones are of steps that it will take again."""
         older = [each for each in self.all if start and each.moment < start.moment and self._inventory.has(each.shards)]
         self.all = [*older[-1:], start] if start else []
+
+    def forget_after(self, key: Key) -> None:
+        self.all = [each for each in self.all if each.position.key <= key]
 
     def forget_fallback(self) -> None:
         """Training has gone past the snapshot that cannot be stored, and needs the buffers of the one before it."""
