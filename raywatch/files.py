@@ -72,11 +72,6 @@ def is_bucket(filesystem: FileSystem) -> bool:
     return without_subtree(filesystem, "")[0].type_name in ("s3", "gcs")
 
 
-def make_folder(filesystem: FileSystem, path: str) -> None:
-    if not is_bucket(filesystem):  # a bucket has no folders, and asking for one needs rights to the bucket itself
-        filesystem.create_dir(path)
-
-
 def read(filesystem: FileSystem, path: str) -> bytes:
     def attempt() -> bytes:
         # Not `open_input_file`, which on GCS holds the GIL while it waits.
