@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from raywatch.checkpoint.tensors import leaves
 from raywatch.worker.objects.basic import TrackedDict, TrackedModule, TrackedObject
+from raywatch.worker.objects.generators import adapt_generator
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 
 _SHARDED = {
@@ -35,6 +36,8 @@ def adapt(name: str, target: Any) -> TrackedObject:
         return TrackedOptimizer(target)
     if callable(getattr(target, "state_dict", None)) and callable(getattr(target, "load_state_dict", None)):
         return TrackedObject(target)
+    if generator := adapt_generator(target):
+        return generator
     if isinstance(target, dict):
         if any(hasattr(leaf, "load_state_dict") for leaf in leaves(target)):
             raise TypeError(f"raywatch.track: {name} holds an object with a state_dict. Track it by a name of its own")
