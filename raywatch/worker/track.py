@@ -1,9 +1,13 @@
 """`raywatch.track`, and the object that it returns."""
 
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
 from typing import Any, Generic, TypeVar
 
+from raywatch.messages.link import Link
+from raywatch.messages.snapshots import Say
 from raywatch.worker.attachment import Attachment, current_attachment
+from raywatch.worker.data.passes import Reader
 from raywatch.worker.data.seeds import Seeds
 from raywatch.worker.loops.runner import LoopRunner
 from raywatch.worker.objects.group import Group
@@ -25,12 +29,13 @@ class TrackedState:
     def __init__(self, group: Group, attachment: Attachment | None) -> None:
         seeds = Seeds()
         if attachment is None:
-            self._loops = LoopRunner(group, LoneRank(), seeds)
+            lone = LoneRank()
+            self._loops = LoopRunner(group, lone, seeds, Reader(0, lone.world_size))
         elif attachment.rank is not None:
             raise ValueError("raywatch.track was called twice. Pass everything to one call: track(a=a, b=b)")
         else:
             rank = TrackedRank(attachment.link, group, seeds.stored)
-            self._loops = LoopRunner(group, rank, seeds)
+            self._loops = LoopRunner(group, rank, seeds, _reader(attachment.link))
             attachment.begin(rank, self._loops.finish)
 
     @property
@@ -51,11 +56,12 @@ class TrackedState:
         """Like `range(count)`, from the epoch that the run had reached."""
         return _Loop(lambda: self._loops.epochs(count), range(count))
 
-    def batches(self, loader: Iterable[T]) -> Iterable[T]:
-        """Like `loader`, from the batch that the run had reached."""
-        if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
-            raise TypeError(f"state.batches needs a loader or another iterable, not {type(loader).__name__}")
-        return _Loop(lambda: self._loops.iterate("batches", 1, loader, self._loops.at), loader)
+    def batches(self, loader: Iterable[T], limit: int | None = None) -> Iterable[T]:
+        """Like `loader`, from the batch that the run had reached. An epoch has at most `limit` batches in all."""
+        _require_iterable("batches", loader)
+        if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1):
+            raise ValueError(f"state.batches: limit must be a whole number of batches above 0, not {limit!r}")
+        return _Loop(lambda: self._loops.iterate("batches", 1, loader, self._loops.at, limit), loader, limit)
 
     def steps(self, count: int) -> Iterable[int]:
         """Like `range(count)`, from the iteration that the run had reached."""
@@ -65,11 +71,27 @@ class TrackedState:
 class _Loop(Generic[T]):
     """Has a length for progress bars, and leaves the generator to the `for`, which closes it at a `break`."""
 
-    def __init__(self, start: Callable[[], Iterator[T]], source: Any) -> None:
-        self._start, self._source = start, source
+    def __init__(self, start: Callable[[], Iterator[T]], source: Any, limit: int | None = None) -> None:
+        self._start, self._source, self._limit = start, source, limit
 
     def __iter__(self) -> Iterator[T]:
         return self._start()
 
     def __len__(self) -> int:
-        return len(self._source)
+        if self._limit is None:
+            return len(self._source)
+        try:
+            return min(len(self._source), self._limit)
+        except (TypeError, NotImplementedError):
+            return self._limit
+
+
+def _require_iterable(method: str, loader: Any) -> None:
+    if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"state.{method} needs a loader or another iterable, not {type(loader).__name__}")
+
+
+def _reader(link: Link) -> Reader:
+    ranks = link.resume.snapshot.ranks if link.resume.snapshot else {}
+    saved = {rank: own.loader for rank, own in ranks.items() if own.loader}
+    return Reader(link.rank, link.world_size, saved, True, lambda message: link.send(Say(message)))

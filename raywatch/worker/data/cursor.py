@@ -3,43 +3,28 @@
 import pickle
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from raywatch.checkpoint.snapshot import LoaderState, Position
 from raywatch.worker.data import order
+from raywatch.worker.data.passes import Item, Pass, Reader, at_most, rewound, with_last
 from raywatch.worker.data.seeds import PARTS, Seeds, Use, reseed
 from raywatch.worker.data.set_epoch import EpochSetter
 from raywatch.worker.data.twin import TwinLoader
 
-T = TypeVar("T")
-
-
-class Item(NamedTuple):
-    batch: Any
-    last: bool
-    """False also where that cannot be known."""
-    samples: int = 0
-    """How far this batch moves all ranks together."""
-    loader: LoaderState | None = None
-    """The loader's state after this batch."""
-
-
-class Pass(NamedTuple):
-    start: Position
-    items: Iterator[Item]
-    loader: LoaderState | None = None
-    global_batch_size: int | None = None
-    note: str | None = None
+__all__ = ["Data", "Pass"]
 
 
 class Data:
     """Opens passes over loaders."""
 
-    def __init__(self, seeds: Seeds, world_size: int) -> None:
-        self._seeds, self._world_size = seeds, world_size
+    def __init__(self, seeds: Seeds, reader: Reader) -> None:
+        self._seeds, self._reader, self._world_size = seeds, reader, reader.world_size
+        self.look_ahead = False
+        """Every kind of data is read one batch ahead, so that `Item.last` is always right."""
         self._twin, self._epochs = TwinLoader(), EpochSetter()
         self._left: bytes | None = None
 
@@ -57,7 +42,11 @@ class Data:
         """A stateful loader as its last pass left it. After a `break`, a stream may go on from there."""
         return None if self._left is None else LoaderState(epoch, 0, self._left)
 
-    def open(self, data: Iterable, at: Position, saved: LoaderState | None) -> Pass:
+    def open(self, data: Iterable, at: Position, saved: LoaderState | None, limit: int | None = None) -> Pass:
+        opened = self._open(data, at, saved)
+        return opened if limit is None else opened._replace(items=at_most(opened.items, limit - opened.start.batch))
+
+    def _open(self, data: Iterable, at: Position, saved: LoaderState | None) -> Pass:
         if isinstance(data, range):
             self._seeds.begin_pass(at.epoch, {})
             items = (Item(index, index == data[-1]) for index in data[at.batch :])
@@ -66,7 +55,9 @@ class Data:
         wrapped = hasattr(data, "_dataloader") and hasattr(data, "_move_to_device")
         loader: Any = data._dataloader if wrapped else data  # type: ignore[attr-defined]
         bases = self._begin_pass(loader, at)
-        if order.is_indexed(loader):
+        if hasattr(loader, "open_pass"):  # Ray Data, which keeps its own position
+            opened = loader.open_pass(at, saved, bases)
+        elif order.is_indexed(loader):
             opened = self._open_indexed(loader, at, bases)
         elif hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
             opened = self._open_stateful(loader, at, bases, saved)
@@ -76,7 +67,8 @@ class Data:
                 f"while the model keeps its step. A map-style DataLoader, or a loader with state_dict, would go on "
                 f"from the very next batch"
             )
-            opened = Pass(_rewound(at), (Item(batch, False) for batch in loader), note=note)
+            marked = with_last(iter(loader)) if self.look_ahead else ((batch, False) for batch in loader)
+            opened = Pass(rewound(at), (Item(*each) for each in marked), note=note)
         batcher = getattr(loader, "batch_sampler", None)
         batch_size = getattr(loader if batcher is None else batcher, "batch_size", None)
         return opened._replace(
@@ -97,7 +89,7 @@ class Data:
         note, resized = None, at.world_size != self._world_size
         if at.batch and resized:
             note = "the number of workers has changed, so this loader's saved states do not fit: its epoch starts again"
-            at = _rewound(at)
+            at = rewound(at)
         if saved is not None and (saved.epoch != at.epoch or saved.batch > at.batch or resized):
             saved = None
 
@@ -120,7 +112,7 @@ class Data:
                     self._left = pickle.dumps(loader.state_dict())
                     yield batch, LoaderState(at.epoch, number + 1, self._left)
 
-        marked = (Item(batch, last, 0, state) for (batch, state), last in _with_last(items()))
+        marked = (Item(batch, last, 0, state) for (batch, state), last in with_last(items()))
         return Pass(at, marked, saved or self.carried_into(at.epoch), note=note)
 
     def _open_indexed(self, loader: DataLoader, at: Position, bases: dict[str, int]) -> Pass:
@@ -128,7 +120,7 @@ class Data:
         sampler, size = order.sampler_of(loader), order.shared_size(loader, self._world_size)
         if at.batch and at.dataset_size != size:
             note = "the dataset's size or its sampler has changed, so its epoch starts again"
-            at = _rewound(at)
+            at = rewound(at)
         elif at.batch and size is None and at.world_size != self._world_size:
             note = (
                 f"the number of workers has changed, and the ranks do not share one order ({type(sampler).__name__}): "
@@ -141,7 +133,7 @@ class Data:
                 at = at._replace(dataset_size=size, shuffle_seed=order.shuffle_seed(sampler, bases, at.epoch))
             plan = order.shared_order(loader, at, size)
         load = self._twin.open(loader, bases, at.epoch, self._seeds.values)
-        noted = ((indices, (last, samples)) for (indices, samples), last in _with_last(plan))
+        noted = ((indices, (last, samples)) for (indices, samples), last in with_last(plan))
         return Pass(at, (Item(batch, *notes) for batch, notes in load(noted, at.batch)), note=note)
 
 
@@ -160,16 +152,3 @@ def _on_device(items: Iterator[Item], wrapper: Any) -> Iterator[Item]:
         wrapper._wait_for_batch(item.batch)
         ready, item = item, next(moved, None)
         yield ready
-
-
-def _with_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
-    for held in items:
-        for following in items:
-            yield held, False
-            held = following
-        yield held, True
-        return
-
-
-def _rewound(at: Position) -> Position:
-    return at._replace(batch=0, samples=0, dataset_size=None, shuffle_seed=None)

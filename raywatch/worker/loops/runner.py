@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 
 from raywatch.checkpoint.snapshot import Position
 from raywatch.diagnose.phases import Phase
-from raywatch.worker.data.cursor import Data, Item, Pass
+from raywatch.worker.data.cursor import Data
+from raywatch.worker.data.passes import Item, Pass, Reader, at_most
 from raywatch.worker.data.seeds import Seeds, Use
 from raywatch.worker.loops.counters import Counters
 from raywatch.worker.loops.exits import left_on_purpose
@@ -22,8 +24,12 @@ _count_graph_nodes = torch.autograd._get_sequence_nr  # grows with every forward
 
 
 class LoopRunner:
-    def __init__(self, group: Group, rank: TrackedRank | LoneRank, seeds: Seeds) -> None:
-        self._rank, self._seeds, self._data = rank, seeds, Data(seeds, rank.world_size)
+    def __init__(self, group: Group, rank: TrackedRank | LoneRank, seeds: Seeds, reader: Reader) -> None:
+        self._rank, self._seeds, self._data = rank, seeds, Data(seeds, reader)
+        self.last = False
+        """The present batch is known to be the epoch's last."""
+        self._leaving = False
+        reader.moved = lambda: rank.advance(self.step, self.at.epoch)
         self._roles, self.counters = Roles(rank, seeds, self._data), Counters()
         self.at, self.step = rank.start, rank.start.step
         self._earlier_epoch: int | None = None
@@ -37,6 +43,22 @@ class LoopRunner:
         self._samples = 0
         """Those of the present batch."""
         hook_steps(group, self._before_update, self._after_update)
+
+    def look_ahead(self) -> None:
+        """From now on `last` is right for every kind of data, which is therefore read one batch ahead."""
+        self._data.look_ahead = True
+
+    def leave(self, loop: Any) -> None:
+        """Is to an iterator that is driven by `next` what `break` is to a `for`."""
+        self._leaving = True
+        try:
+            loop.close()
+        finally:
+            self._leaving = False
+
+    def edge(self) -> None:
+        """Takes a snapshot. Call it before a step after which there is no clean state for long."""
+        self._rank.edge()
 
     def epochs(self, count: int) -> Iterator[int]:
         role = self._claim("epochs", count, range(count))
@@ -60,7 +82,7 @@ class LoopRunner:
                 yield epoch
                 self._end_epoch()
         except GeneratorExit:
-            if left_on_purpose():
+            if self._leaving or left_on_purpose():
                 self._end_epoch()
                 self._rank.loops_ended()
             raise
@@ -76,8 +98,8 @@ class LoopRunner:
         finally:
             self._in_epoch, self._earlier_epoch = False, None
 
-    def _earlier_pass(self, data: Iterable, epoch: int) -> Iterator[Any]:
-        opened = self._data.open(data, Position(epoch=epoch, world_size=self._rank.world_size), None)
+    def _earlier_pass(self, data: Iterable, epoch: int, limit: int | None) -> Iterator[Any]:
+        opened = self._data.open(data, Position(epoch=epoch, world_size=self._rank.world_size), None, limit)
         self._in_loop = True
         try:
             for number, item in enumerate(opened.items):
@@ -102,27 +124,31 @@ class LoopRunner:
         role, self.at = self._roles.claim(loop, planned, data, self.at, self.step)
         return role
 
-    def iterate(self, loop: str, planned: int, data: Iterable, within: Position) -> Iterator[Any]:
+    def iterate(
+        self, loop: str, planned: int, data: Iterable, within: Position, limit: int | None = None
+    ) -> Iterator[Any]:
         """`within` is from the call of `iter`, so a loop that is zipped with the main one does not count for it."""
         nested, epoch, self._earlier_epoch = self._in_loop, self._earlier_epoch, None
         if self._in_epoch and not self._epoch_has_loop:
             self._epoch_has_loop = True
-            yield from self._tracked(data)
+            yield from self._tracked(data, limit)
         elif (role := self._claim(loop, planned, data)) is Role.MAIN:
-            yield from self._tracked(data)
+            yield from self._tracked(data, limit)
             if loop == "batches":
                 self._end_epoch()
             self._rank.loops_ended()
         else:
             if role is Role.EARLIER or epoch is not None:
-                data = self._earlier_pass(data, epoch or 0)
+                data = self._earlier_pass(data, epoch or 0, limit)
+            elif limit is not None:
+                data = islice(data, limit)
             yield from self.counters.counted("batch", self._untracked(data, nested), within if nested else self.at)
 
-    def _tracked(self, data: Iterable) -> Iterator[Any]:
+    def _tracked(self, data: Iterable, limit: int | None) -> Iterator[Any]:
         rank, seeds = self._rank, self._seeds
         rank.restore_again()
         self._count_update()
-        opened = self._data.open(data, self.at, rank.take_loader_state())
+        opened = self._data.open(data, self.at, rank.take_loader_state(), limit)
         rank.opened(opened)
         at = self.at = opened.start._replace(step=self.step, inside=True)
         if not self._accumulating:
@@ -131,8 +157,10 @@ class LoopRunner:
         fresh, last, stepping = True, False, False
         seeded, tell_after = False, 0.0
         try:
-            for batch, last, samples, loader in self._repeating(data, opened) if rank.repeating else opened.items:
-                self._samples = samples
+            for batch, last, samples, loader in (
+                self._repeating(data, opened, limit) if rank.repeating else opened.items
+            ):
+                self._samples, self.last = samples, last
                 if not stepping:
                     rank.enter(Phase.STEP)
                     stepping = True
@@ -146,7 +174,9 @@ class LoopRunner:
                 seeded = seeds.end_step(at.batch) or seeded
                 fresh = self._count_update()
                 self._accumulating = not fresh
-                if fresh and rank.repeating:
+                if fresh and rank.repeating and opened.reopen:
+                    self._samples, loader, last = rank.end_repeat() - at.samples, opened.loader, False
+                elif fresh and rank.repeating:
                     last = self._end_repeat(last)
                 at = self.at = at.after_batch(self.step, self._samples)
                 # A run that resumed after the last batch would meet an empty loop.
@@ -158,7 +188,7 @@ class LoopRunner:
                     self._save_soon = False
                 rank.advance(self.step, at.epoch)
         except BaseException as error:
-            if isinstance(error, GeneratorExit) and left_on_purpose():
+            if isinstance(error, GeneratorExit) and (self._leaving or left_on_purpose()):
                 updated = self._count_update() | self._cut_repeat_short()
                 unused = fresh and not updated and graph_nodes == _count_graph_nodes()  # a break at the top
                 self._accumulating = not updated and not (unused and at.batch > 0)
@@ -178,7 +208,7 @@ class LoopRunner:
         seeds.reseed(Use.AFTER, at.epoch)
         self._leave_loop()
 
-    def _repeating(self, data: Iterable, opened: Pass) -> Iterator[Item]:
+    def _repeating(self, data: Iterable, opened: Pass, limit: int | None) -> Iterator[Item]:
         """The pass's items. After the repeated iteration, they go on from the samples that the weights have seen."""
         reached = opened.start.samples
         for item in opened.items:
@@ -186,10 +216,13 @@ class LoopRunner:
             reached += item.samples
             if not self._rank.repeating:
                 break
-        if reached == self.at.samples:
+        if opened.reopen and not self._rank.repeating:
+            rest = opened.reopen(self.at)
+            yield from rest if limit is None else at_most(rest, limit - self.at.batch)
+        elif reached == self.at.samples:
             yield from opened.items
         elif self.at.samples < (self.at.dataset_size or 0):
-            yield from self._data.open(data, self.at, None).items
+            yield from self._data.open(data, self.at, None, limit).items
 
     def _end_repeat(self, last: bool) -> bool:
         """Returns whether the pass is over. After a resize, the repeated iteration had other samples than the first."""
