@@ -149,12 +149,16 @@ class Attempt:
         return last or self.clock.wall() - min(silent_s, self.clock.now() - self.began_at)
 
     def startup(self) -> Startup:
-        positions = [(worker.heard_wall_s, worker.vitals.position) for worker in self.workers]
-        return Startup(
-            max((at - each.function_s for at, each in positions if each.function_s is not None), default=None),
-            max((at - each.loop_s for at, each in positions if each.loop_s is not None), default=None),
-            max(each.restore_s for _, each in positions),
-        )
+        """That of the rank which was the last to reach its loop."""
+        startups = []
+        for worker in self.workers:
+            position = worker.vitals.position
+            # Two heartbeats are late by different times, so the ages are counted from the first step where possible.
+            stepped = position.first_step_s is not None and self.first_step_at is not None
+            heard_at = self.first_step_at + position.first_step_s if stepped else worker.heard_wall_s  # type: ignore[operator]
+            times = (None if age is None else heard_at - age for age in (position.function_s, position.loop_s))
+            startups.append((stepped, Startup(next(times), next(times), position.restore_s)))
+        return max(startups, key=lambda each: (each[0], each[1].loop_at or 0.0, each[1].function_at or 0.0))[1]
 
     def note_trouble(self, rank: int | None, trouble: Raised | Died) -> None:
         """`rank` is None for a failure of the start itself."""

@@ -18,3 +18,17 @@ def test_a_report_that_overtakes_the_heartbeat_does_not_settle_the_attempt(track
 
     worker.vitals, worker.heard_wall_s = Vitals(Position(239, start_step=239, tracked=tracked)), HandClock.at + 1
     assert attempt.under_way_at == (None if tracked else attempt.reported_at)
+
+
+def test_a_late_heartbeat_does_not_move_the_set_up_past_the_first_step():
+    def heard(worker, at, late_s, **times):
+        ages = {f"{name}_s": at - late_s - when for name, when in times.items()}
+        worker.vitals, worker.heard_wall_s = Vitals(Position(restore_s=0.01, **ages)), at
+
+    workers = [SimpleNamespace(), SimpleNamespace()]
+    attempt = Attempt(2, [SimpleNamespace()] * 2, workers, HandClock())
+    heard(workers[0], 10.5, 0.0, function=10.0, loop=10.1, first_step=10.2)
+    heard(workers[1], 10.9, 0.7, function=10.05, loop=10.12, first_step=10.2)
+    assert attempt.first_step_at == pytest.approx(10.2)
+    heard(workers[0], 12.0, 0.9, function=10.0, loop=10.1, first_step=10.2)
+    assert attempt.startup() == pytest.approx((10.05, 10.12, 0.01))
