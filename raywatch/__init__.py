@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raywatch.checkpoint.reading.state_dicts import load
     from raywatch.config import WatchConfig
     from raywatch.diagnose.causes import Cause
     from raywatch.journal.incident import Incident
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from raywatch.trainer import FaultTolerantTrainer
     from raywatch.worker.track import TrackedState, track
 
-__all__ = ["Cause", "FaultTolerantTrainer", "Incident", "TrackedState", "WatchConfig", "phase", "track"]
+__all__ = ["Cause", "FaultTolerantTrainer", "Incident", "TrackedState", "WatchConfig", "load", "phase", "track"]
 
 # Lazy, so that the sentinel and the command line start without importing torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Incident": "raywatch.journal.incident",
     "TrackedState": "raywatch.worker.track",
     "WatchConfig": "raywatch.config",
+    "load": "raywatch.checkpoint.reading.state_dicts",
     "phase": "raywatch.node.progress",
     "track": "raywatch.worker.track",
 }

@@ -12,6 +12,7 @@ import re
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -167,6 +168,7 @@ class GoogleBucket:
 
     def _keep(self, given: dict[str, Any], content: bytes) -> dict[str, Any]:
         resource = {**given, "bucket": self.name, "size": str(len(content)), "generation": str(next(self._numbers))}
+        resource["timeCreated"] = resource["updated"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         self.objects[resource["name"]] = resource, content
         return resource
 

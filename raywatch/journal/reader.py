@@ -44,6 +44,11 @@ class Run:
         """The same for the same run directory, and safe in an address."""
         return (self._mirror or registry.Mirror.of(self._store)).folder.name
 
+    @property
+    def location(self) -> str | None:
+        """The run's directory or URI. None on a filesystem that no URI describes."""
+        return self._location
+
     @cached_property
     def _store(self) -> Store:
         if self._location is None and self._mirror is not None:
