@@ -7,22 +7,35 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import pyarrow.fs
 import ray.train
+import torch.distributed as dist
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
+from raywatch import files
+from raywatch.checkpoint.snapshot import Position
 from raywatch.config import WatchConfig
+from raywatch.diagnose.phases import Phase
+from raywatch.messages.snapshots import SaveEvery
 from raywatch.node.scratch import Scratch
+from raywatch.ray_train.retention import BEST_STEP as BEST_STEP
 from raywatch.ray_train.retention import interim_folder_name
 from raywatch.ray_train.tune import INTERIM
+from raywatch.worker.attachment import current_attachment
 
 SAVE_EVERY_S = WatchConfig.checkpoint_every_s
 
 _ASK_EVERY_S, _ASK_AT_LEAST_EVERY_S, _MOST_STEPS = 2.0, 10.0, 1000
 _SAVE_UNDER_NOTICE_EVERY_S = 5.0
+
+_NEVER_S, _LIST_WITHIN_S = 1e9, 120.0
+_COMPARED_BYTES = 16 << 20
 
 _first_trainer: weakref.ref | None = None
 
@@ -63,6 +76,28 @@ class SaveClock:
         """`began` is the `time.monotonic()` at which this save started."""
         self._saved_at = time.monotonic()
         self._saving_s = self._saved_at - began
+
+
+def set_save_interval(every_s: float) -> None:
+    """Gives the run a helper's `save_every_s`. Left at its default, it leaves `WatchConfig` to decide."""
+    if not isinstance(every_s, Real) or not every_s > 0:
+        raise ValueError(f"save_every_s must be a number of seconds above 0, not {every_s!r}")
+    if every_s != SAVE_EVERY_S and (attachment := current_attachment()):
+        attachment.link.send(SaveEvery(min(every_s, _NEVER_S)))
+
+
+def resumed_position() -> Position | None:
+    """Where this attempt goes on, or None if the run has no tracked state yet. Known before anything is tracked."""
+    attachment = current_attachment()
+    snapshot = attachment.link.resume.snapshot if attachment else None
+    return snapshot.position if snapshot else None
+
+
+def start_from(step: int, epoch: int) -> None:
+    """Call it before `track`, in a run that begins from the framework's own checkpoint."""
+    if attachment := current_attachment():
+        first = Position(step, epoch, loop="epochs", world_size=attachment.link.world_size)
+        attachment.link = replace(attachment.link, first=first)
 
 
 def require_one_trainer(trainer: Any) -> None:
@@ -115,14 +150,17 @@ def delete_saved(saved: Path) -> None:
     barrier()
 
 
-def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool) -> None:
+def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool = False) -> None:
     """Report the file or folder `saved` as the checkpoint's `name`. Each rank has written its part on its own node."""
-    context = ray.train.get_context()
+    rank = ray.train.get_context().get_world_rank()
     barrier()
     here = {path.relative_to(saved) for path in (saved, *saved.rglob("*")) if path.is_file()}
     # On a shared disk, rank 0 sees all the files and the others have nothing to add.
     first = broadcast_from_rank_zero(here)
-    mine = here if context.get_world_rank() == 0 else here - first if context.get_local_rank() == 0 else set()
+    added = [here - first] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(added) > 1:
+        dist.all_gather_object(added, here - first)
+    mine = here if rank == 0 else added[rank].difference(*added[:rank])
     with scratch_folder(scratch_path()) as folder:
         for part in mine:
             link = Path(folder, name, part)
@@ -132,3 +170,59 @@ def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool)
         folder_name = interim_folder_name() if interim else None
         ray.train.report({**metrics, INTERIM: interim}, checkpoint=checkpoint, checkpoint_dir_name=folder_name)
     barrier()  # No rank deletes what another is still uploading.
+
+
+def reported_checkpoints() -> list[tuple[ray.train.Checkpoint, dict[str, Any]]]:
+    """Those that the run still has, with their metrics. Every rank calls it."""
+    kept = []
+    if ray.train.get_context().get_world_rank() == 0:
+        kept = ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED, _LIST_WITHIN_S)
+    return broadcast_from_rank_zero([(each.checkpoint, each.metrics) for each in kept])
+
+
+def fetch_reported(step: int, name: str, target: Path) -> dict[str, Any] | None:
+    """Puts `name` of that step's reported checkpoint at `target`, and returns its metrics. Every rank calls it.
+
+    Returns None if the run no longer has that checkpoint.
+    """
+    context = ray.train.get_context()
+    found = next((each for each in reversed(reported_checkpoints()) if each[1].get("step") == step), None)
+    if found is None:
+        return None
+    # The ranks may share `target`, all or by node. Each turn finds what the one before has fetched.
+    mine = 0 if context.get_world_rank() == 0 else 1 if context.get_local_rank() == 0 else 2
+    for turn in range(3):
+        if turn == mine:
+            _fetch(found[0].filesystem, f"{found[0].path}/{name}", target)
+        barrier()
+    return found[1]
+
+
+def _fetch(filesystem: pyarrow.fs.FileSystem, source: str, target: Path) -> None:
+    """Copies what differs. A folder's small files tell whether it is of the same save, or of an earlier attempt's."""
+    is_file = filesystem.get_file_info(source).is_file
+    sizes = {} if is_file else files.sizes(filesystem, source)
+    here = {
+        part for part, size in sizes.items() if (target / part).is_file() and (target / part).stat().st_size == size
+    }
+    small = (part for part in here if part.endswith(".json") and sizes[part] < _COMPARED_BYTES)
+    if any(bytes(files.read(filesystem, f"{source}/{part}")) != (target / part).read_bytes() for part in small):
+        here = set()
+    pairs = [(source, target)] if is_file else [(f"{source}/{part}", target / part) for part in sizes.keys() - here]
+    with saving():
+        for stored, local in pairs:
+            local.parent.mkdir(parents=True, exist_ok=True)
+            copy = partial(pyarrow.fs.copy_files, stored, str(local.absolute()), source_filesystem=filesystem)
+            files.with_retries(copy)
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """The watch gives what is done in here the time of a save, and not that of a step."""
+    attachment = current_attachment()
+    before = attachment.link.progress.enter(Phase.SAVING) if attachment else None
+    try:
+        yield
+    finally:
+        if attachment and before is not None:
+            attachment.link.progress.enter(before)

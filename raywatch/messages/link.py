@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from raywatch.checkpoint.snapshot import Position
 from raywatch.checkpoint.storage import Storage
 from raywatch.diagnose.causes import Cause
 from raywatch.diagnose.phases import Phase
@@ -49,3 +50,5 @@ class Link:
     folder: Path
     """The node's folder for the run. Its store listens there, and reads the files that a rank leaves there."""
     on_non_finite: str = "rollback"
+    first: Position | None = None
+    """Where a run with no snapshot starts, if a framework has loaded a checkpoint of its own."""

@@ -72,6 +72,13 @@ class Say:
 
 
 @dataclass(frozen=True)
+class SaveEvery:
+    """A framework helper's `save_every_s`, which takes the place of `WatchConfig.checkpoint_every_s`."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class LoopEnded:
     """From rank 0. If the code after the loop takes long, the newest snapshot should become a checkpoint meanwhile."""
 

@@ -10,6 +10,9 @@ from ray.train.v2._internal.execution.storage import StorageContext, delete_fs_p
 from raywatch.checkpoint.reported import nan_loss
 from raywatch.ray_train.tune import INTERIM
 
+BEST_STEP = "best_checkpoint_step"
+"""The metric by which a framework helper names the checkpoint that it will load at the end."""
+
 _SUFFIX = "_raywatch_interim"
 
 
@@ -61,10 +64,11 @@ class RetainingManager(CheckpointManager):
         interim = [each for each in self._checkpoint_results if _is_interim(each.checkpoint)]
         others = [each for each in self._checkpoint_results if each not in interim]
         self._ranked = (*interim, *others)
+        best = self._named_best()
         self._aside = tuple(
             each
             for each in self._ranked
-            if (each in interim if each is latest else each.checkpoint is self._last_sound)
+            if (each in interim if each is latest else each is best or each.checkpoint is self._last_sound)
         )
         self._checkpoint_results = [each for each in others if each not in self._aside]
         replaced = [each.checkpoint for each in interim if each not in self._aside]
@@ -72,6 +76,13 @@ class RetainingManager(CheckpointManager):
         for checkpoint in replaced:
             del self._checkpoint_to_report_index[checkpoint]
             delete_fs_path(checkpoint.filesystem, checkpoint.path)
+
+    def _named_best(self) -> Any:
+        latest = self.latest_checkpoint_result
+        if latest is None or (step := latest.metrics.get(BEST_STEP)) is None:
+            return None
+        named = (each for each in self._checkpoint_results if each.metrics.get("step") == step)
+        return max(named, key=lambda each: self._checkpoint_to_report_index[each.checkpoint], default=None)
 
     def _write_state_to_storage(self) -> None:
         """Ray calls this when it has applied `num_to_keep`, and before it deletes anything."""

@@ -51,6 +51,15 @@ class OwnHistory:
             self._slot = self._leave(f"recent.{self._writes % REMEMBERED}", mark)
         self._recent.append(mark)
 
+    def amend(self, state: bytes) -> None:
+        """Replaces the small state of the newest boundary."""
+        last = self._recent[-1]
+        self._recent[-1] = mark = last._replace(own=last.own._replace(state=state))
+        if self._pinned and self._pinned[-1] is last:
+            self._pinned[-1] = mark
+        for slot in [slot for slot, left in self._left.items() if left.key == last.key]:
+            self._leave(slot, mark)
+
     def _write_large(self, capture: Capture, alike: frozenset[str]) -> dict[str, LargeValue]:
         before, self._large = self._large, {}
         for path, tensor in capture.large.items():

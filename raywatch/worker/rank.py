@@ -64,6 +64,7 @@ class TrackedRank:
         )
         self._boundary: Capture | None = None
         """The last boundary, until an update begins. It outlasts the end of an epoch within an accumulation."""
+        self._stopped: tuple[Position, LoaderState | None] | None = None
         self._size = self._measure()
         self._said: set[str] = set()
         self._told: tuple[dict[str, int], int | None] | None = None
@@ -122,6 +123,20 @@ class TrackedRank:
         if self.checks.writes_early and self.tracker.halt is not None:
             self.snapshots.take(capture)  # such a loop has no clean state later on, so this stands in for it
             self.tracker.trust(True)
+
+    def amend(self) -> None:
+        """Captures the small state of the last boundary again. Each rank may then resume with either of the two."""
+        if (live := self.tracker.live) is not None and not live.reading.written():
+            self._own.amend(self.group.capture(live.position).own)
+
+    def stop(self) -> None:
+        """A framework's training ends at the last boundary, from which a run that is given more steps goes on."""
+        if (live := self.tracker.live) is not None:
+            self.edge()
+            self._stopped = live.position._replace(final=True), self._own.answer(live.position.key).own.loader
+        self.dirty("the fault came after the last step")
+        self.enter(Phase.BETWEEN_EPOCHS)
+        self.loops_ended()
 
     def edge(self) -> None:
         """The epoch's last batch comes, after which there may be no clean state for long."""
@@ -206,6 +221,7 @@ class TrackedRank:
             self._link.send(LoopEnded())
 
     def finish(self, position: Position, loader: LoaderState | None) -> None:
+        position, loader = self._stopped or (position, loader)
         self.group.refresh()
         before, staged = self.enter(Phase.SAVING), None
         if self._resumption.repeat is not None:

@@ -16,13 +16,13 @@ class Resumption:
         self._link, self._group = link, group
         self._values: Values | None = None
         self._own = Own(None, {}, None)
-        self.start = Position(world_size=link.world_size)
+        self.start = link.first or Position(world_size=link.world_size)
         self.has_stored_seeds = False
         """The seeds are from a later point of the run than the seeding that the function is about to do again."""
         self.repeat: RepeatedUpdate | None = None
         """Set until the weights of an `updated` snapshot have been put in place of the first update."""
         if link.resume.snapshot is None:
-            link.progress.track(0, 0)
+            link.progress.track(self.start.step, self.start.epoch)
             return
         before = link.progress.enter(Phase.SAVING)
         try:

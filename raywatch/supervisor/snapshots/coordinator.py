@@ -12,7 +12,7 @@ from raywatch.checkpoint.plan import RestorePlan, is_complete
 from raywatch.checkpoint.snapshot import Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.link import KnownFault
-from raywatch.messages.snapshots import Hello, LoopEnded, Restored, Resume, Save, Say
+from raywatch.messages.snapshots import Hello, LoopEnded, Restored, Resume, Save, SaveEvery, Say
 from raywatch.messages.stores import Stores
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.attempt import AttemptSnapshots
@@ -127,6 +127,8 @@ class Snapshots:
                 self._notes.restored(note)
             case Hello(_, _, global_batch_size):
                 self.global_batch_size = global_batch_size or self.global_batch_size
+            case SaveEvery(seconds):
+                self._timer.set_interval(seconds)
             case LoopEnded():
                 self._timer.loop_ended()
             case Say(text, None):

@@ -31,6 +31,9 @@ class SaveTimer:
     def save_within(self, seconds: float) -> None:
         self._due_at = min(self._due_at, now() + seconds)
 
+    def set_interval(self, seconds: float) -> None:
+        self._due_at, self._every_s = self._due_at + seconds - self._every_s, seconds
+
     def begin_attempt(self) -> None:
         self.save_within(self._every_s)
         if self._writer.failure is None:
