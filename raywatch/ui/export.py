@@ -39,8 +39,9 @@ def export(
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file. OUT must be a folder, or end in {SUFFIX}.")
     extras = {} if config is None else _model_files(config)
-    # Beside an index, the new file would hide the model that the index lists.
-    for path in (target, folder / f"{target.name}.index.json", *(folder / name for name in extras)):
+    if (folder / f"{target.name}.index.json").exists():  # Some loaders would take the new file, and some the old ones.
+        raise FileExistsError(f"{folder} holds another model, in several files. Give another OUT.")
+    for path in (target, *(folder / name for name in extras)):
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Give another OUT.")
         if os.path.lexists(path) and not force:

@@ -120,6 +120,8 @@ def test_nothing_is_replaced_unasked(run, tmp_path):
         ("there is no folder", tmp_path / "a", "--config", tmp_path / "typo"),
     ):
         assert words in raywatch("export", run, *arguments, code=1)
+    (out / "model.safetensors.index.json").touch()
+    assert "holds another model" in raywatch("export", run, out, "--force", code=1)
     assert "on this machine" in raywatch("export", run, "s3://bucket/model", code=2)
     assert sorted(os.listdir(tmp_path)) == ["out", "run"]
 

@@ -56,5 +56,5 @@ def command(
         keys = ", ".join(written.left_out[:3]) + (", ..." if written.left_out[3:] else "")
         click.echo(printable(f"Left out what is no tensor: {keys}. raywatch.load reads it."), err=True)
     if not out.endswith(SUFFIX) and not (path.parent / CONFIG).exists():
-        advice = "give --config MODEL, or call config.save_pretrained on this folder"
+        advice = "call config.save_pretrained on this folder, or export again with --config MODEL --force"
         click.echo(f"from_pretrained also needs {CONFIG}: {advice}.", err=True)
