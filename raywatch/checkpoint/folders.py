@@ -13,9 +13,11 @@ from raywatch import files
 from raywatch.checkpoint.snapshot import Position
 from raywatch.checkpoint.storage import Storage
 
-FORMAT = 1
+FORMAT = 2
+"""Only a checkpoint with sharded state needs it. Any other is written in format 1."""
 MANIFEST = "manifest.json"
 RANKS = "ranks.pkl"
+SHARDS = "shards.pkl"
 UNFINISHED = "unfinished"
 """An empty file in a folder that is being written or deleted. Without it, no folder is taken for a leftover."""
 _OWN_NAME = re.compile(r"step-(\d{9,})-(?:[0-9a-f]{6}|rescue)-[0-9a-f]{6}")
@@ -35,6 +37,8 @@ class Manifest:
     config: dict[str, str]
     files: dict[str, dict]
     metrics: Mapping[str, Any] | None = None
+    workers: int | None = None
+    """The only number of workers that can go on from it, if there is one."""
 
     @property
     def is_ours(self) -> bool:
@@ -70,13 +74,14 @@ class CheckpointFolders:
         """Writes the manifest, if all its files are there."""
         position = manifest.position._asdict()
         body = {
-            "format": FORMAT,
+            "format": FORMAT if SHARDS in manifest.files else 1,
             "serial": manifest.serial,
             "position": {name: value for name, value in position.items() if value or name != "repeat"},
             "optimizers": manifest.optimizers,
             "config": manifest.config,
             "files": manifest.files,
             "metrics": manifest.metrics,
+            **({"workers": manifest.workers} if SHARDS in manifest.files else {}),
         }
         folder = self.path(manifest.name)
         _check_sizes(manifest.files, files.sizes(self._filesystem, folder))
@@ -113,7 +118,7 @@ class CheckpointFolders:
                 if body.pop("sha256") != _digest(body):
                     raise ValueError("its hash is wrong")
                 position = Position(**body["position"])
-                rest = body["optimizers"], body["config"], body["files"], body.get("metrics")
+                rest = body["optimizers"], body["config"], body["files"], body.get("metrics"), body.get("workers")
                 return Manifest(name, body["serial"], position, *rest)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} is unreadable ({error})") from error

@@ -1,10 +1,10 @@
 """Pure decisions about shards: who copies which, where mirrors go, and what a run resumes from."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from raywatch.checkpoint.snapshot import Deal, Key, Shard, Snapshot
+from raywatch.checkpoint.snapshot import Deal, Key, Portion, Shard, Snapshot, Team
 
 Inventory = Mapping[str, Collection[str]]
 """The names of the shards on each live node, the nodes to prefer first."""
@@ -29,16 +29,48 @@ def plan_restore(
     snapshot = max(reversed(complete), key=lambda each: each.moment, default=None)
     if snapshot is None or (stored is not None and snapshot.position.key < stored):
         return None
-    needs: dict[str, list[Shard]] = {node: [snapshot.layout, *snapshot.parts] for node in ranks}
-    for rank, node in enumerate(ranks):
-        if own := snapshot.ranks.get(rank):
-            needs[node] += filter(None, own.large.values())
-    holders = find_holders(snapshot.shards, inventory)
+    needs, holders = find_needs(snapshot, ranks), find_holders(snapshot.shards, inventory)
     fetches = {
         node: {shard: _rotated(holders[shard], turn) for shard in shards if node not in holders[shard]}
         for turn, (node, shards) in enumerate(needs.items())
     }
     return RestorePlan(snapshot, {node: lacking for node, lacking in fetches.items() if lacking})
+
+
+def find_needs(snapshot: Snapshot, ranks: Sequence[str]) -> dict[str, list[Shard]]:
+    """What ranks on these nodes are known to need. After a resize, each asks for the chunks that are now its own."""
+    needs: dict[str, list[Shard]] = {node: [snapshot.layout, *snapshot.parts] for node in ranks}
+    for rank, node in enumerate(ranks):
+        if own := snapshot.ranks.get(rank):
+            needs[node] += filter(None, own.large.values())
+    resized = len(ranks) != snapshot.position.world_size
+    for portion in snapshot.portions:
+        for node in dict.fromkeys(ranks if resized else (ranks[rank] for rank in portion.team)):
+            needs[node] += [portion.layout] if resized else [portion.layout, *portion.shards]
+    return needs
+
+
+def plan_reads(snapshot: Snapshot, ranks: Sequence[str]) -> dict[str, list[Shard]]:
+    """Which node reads which of a checkpoint's portions: one that is likely to need it."""
+    reads: dict[str, list[Shard]] = {}
+    for portion in snapshot.portions:
+        rank = portion.team[portion.number % len(portion.team)] * len(ranks) // snapshot.position.world_size
+        reads.setdefault(ranks[rank], []).extend(portion.shards)
+    return reads
+
+
+def assemble(portions: Iterable[Portion], teams: Collection[Team]) -> tuple[Portion, ...] | None:
+    """Each team's portions, the first that fit together. None unless all these teams have theirs."""
+    sets: dict[tuple[Team, int, str], dict[int, Portion]] = {}
+    for each in portions:
+        sets.setdefault((each.team, each.count, each.values), {}).setdefault(each.number, each)
+    whole: dict[Team, list[Portion]] = {}
+    for (team, count, _), found in sets.items():
+        if len(found) == count:
+            whole.setdefault(team, [found[number] for number in range(count)])
+    if not whole.keys() >= set(teams):
+        return None
+    return tuple(portion for team in sorted(whole) for portion in whole[team])
 
 
 def plan_mirrors(shards: Iterable[Shard], inventory: Inventory, staying: Sequence[str]) -> Fetches:
@@ -54,9 +86,9 @@ def plan_mirrors(shards: Iterable[Shard], inventory: Inventory, staying: Sequenc
     return fetches
 
 
-def deal_parts(ranks: Sequence[str], whole: bool = False) -> Deal:
+def deal_parts(ranks: Sequence[Hashable], whole: bool = False) -> Deal:
     """Gives each part to ranks on two nodes, if there are two. `ranks` has each rank's node."""
-    by_node: dict[str, list[int]] = {}
+    by_node: dict[Hashable, list[int]] = {}
     for rank, node in enumerate(ranks):
         by_node.setdefault(node, []).append(rank)
     sides: tuple[list[int], list[int]] = [], []
@@ -64,10 +96,21 @@ def deal_parts(ranks: Sequence[str], whole: bool = False) -> Deal:
         min(sides, key=len).extend(together)
     count = 1 if whole else min(max(map(len, sides)), _MOST_PARTS)
     hands = {rank: tuple(range(turn, count, len(side))) for side in sides for turn, rank in enumerate(side)}
-    return Deal(count, tuple(hands[rank] for rank in range(len(ranks))))
+    numbers = {node: number for number, node in enumerate(by_node)}
+    return Deal(count, tuple(hands[rank] for rank in range(len(ranks))), tuple(numbers[node] for node in ranks), whole)
 
 
-def deal_again(deal: Deal, ranks: Sequence[str], survivors: Sequence[int]) -> dict[int, tuple[int, ...]]:
+def deal_team(deal: Deal, team: Team, rank: int, survivors: Collection[int] | None) -> tuple[int, tuple[int, ...]]:
+    """Into how many portions this team's chunks are dealt, and which of them this rank copies."""
+    nodes = [deal.nodes[member] for member in team]
+    dealt, place = deal_parts(nodes, deal.whole), team.index(rank)
+    if survivors is None:
+        return dealt.count, dealt.hands[place]
+    alive = [place for place, member in enumerate(team) if member in survivors]
+    return dealt.count, deal_again(dealt, nodes, alive)[place]
+
+
+def deal_again(deal: Deal, ranks: Sequence[Hashable], survivors: Sequence[int]) -> dict[int, tuple[int, ...]]:
     """Each survivor keeps its hand. A part that nobody has goes to a node with a buffer for it, if one can take it."""
     hands = {rank: list(deal.hands[rank]) for rank in survivors}
     for part in sorted(set(range(deal.count)).difference(*hands.values())):

@@ -49,6 +49,10 @@ class Reported:
             self.to_save = True
         return self.to_save
 
+    @property
+    def has_score(self) -> bool:
+        return self._score is not None and self._score.of(self._metrics) is not None
+
     def forget(self) -> None:
         """The weights are about to change."""
         if self._metrics or self.to_save:

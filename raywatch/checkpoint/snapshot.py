@@ -65,6 +65,27 @@ class Shard(NamedTuple):
     size: int
 
 
+Team = tuple[int, ...]
+"""The ranks that hold the same chunks of sharded state, in order."""
+
+
+class Portion(NamedTuple):
+    """One of the `count` parts into which a team's chunks are dealt."""
+
+    team: Team
+    number: int
+    count: int  # type: ignore[assignment]
+    values: str
+    """A digest. Portions of one team fit together only if it is the same."""
+    layout: Shard
+    """A `PortionLayout`."""
+    shards: tuple[Shard, ...]
+    objects: tuple[str, ...]
+    """The tracked objects of which it has something to write."""
+    portable: bool = True
+    """Another number of workers can go on from it."""
+
+
 class Own(NamedTuple):
     """What only one rank knows."""
 
@@ -85,9 +106,9 @@ class Snapshot:
     layout: Shard
     """Says where each tensor lies in the other shards. Only workers and stores read it."""
     parts: tuple[Shard, ...]
-    """The other shards, without those in `ranks`."""
+    """The other shards, without those in `ranks` and `portions`."""
     objects: Mapping[str, int]
-    """The size of each tracked object, by its name. Each becomes `<name>.pt`."""
+    """The size of each tracked object, by its name, without what is in `portions`."""
     optimizers: dict[str, str]
     """The class of each tracked optimizer."""
     common: bytes
@@ -99,6 +120,16 @@ class Snapshot:
     """The weights are from after the update of the iteration at `position`. No checkpoint can say that."""
     update: bytes = b""
     """For the workers: what they must know of that update to repeat its iteration."""
+    sharded: tuple[str, ...] = ()
+    """The objects whose tensors are in `portions`."""
+    apart: frozenset[str] = frozenset()
+    """Those of them that are there because they were found to differ between the ranks."""
+    portions: tuple[Portion, ...] = ()
+
+    @property
+    def workers(self) -> int | None:
+        """The only number of workers that can go on from it, if there is one."""
+        return None if all(each.portable for each in self.portions) else self.position.world_size
 
     @property
     def moment(self) -> tuple[Key, bool]:
@@ -108,7 +139,8 @@ class Snapshot:
     @property
     def shards(self) -> tuple[Shard, ...]:
         own = (shard for each in self.ranks.values() for shard in each.large.values() if shard)
-        return tuple(dict.fromkeys((self.layout, *self.parts, *own)))
+        portions = (shard for each in self.portions for shard in (each.layout, *each.shards))
+        return tuple(dict.fromkeys((self.layout, *self.parts, *portions, *own)))
 
 
 @dataclass(frozen=True)
@@ -118,6 +150,9 @@ class Deal:
     count: int
     hands: tuple[tuple[int, ...], ...]
     """By rank. Whoever has part 0 also stores the layout."""
+    nodes: tuple[int, ...] = ()
+    """By rank, a number for its node. From these, each team of sharded state deals its own portions."""
+    whole: bool = False
 
 
 def stride_for(steps: float) -> int:

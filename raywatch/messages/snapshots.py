@@ -1,10 +1,11 @@
 """What the supervisor and the workers say to each other about tracked state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from raywatch.checkpoint.snapshot import Deal, Key, Own, Shard, Snapshot
+from raywatch.checkpoint.snapshot import Deal, Key, Own, Portion, Shard, Snapshot, Team
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,33 @@ class Hello:
     key: Key
     seeds: dict[str, int]
     global_batch_size: int | None = None
+    teams: tuple[Team, ...] | None = None
+    """In its first one: those that it is in."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """The rank waits for these shards of the snapshot that it starts from."""
+
+    shards: tuple[Shard, ...]
+
+
+class Presumed(NamedTuple):
+    """A fingerprint of tensors that no structure makes replicas, and which are taken for such while they are alike."""
+
+    structure: str
+    values: str | None
+    """Of every byte. None in a rescue, which cannot wait for that."""
+    moved: bool
+    """They have changed in this attempt. Tensors that were seeded alike and not yet trained prove nothing."""
+
+
+Presumptions = Mapping[tuple[str, Team], Presumed]
+"""By the tracked name, and the ranks that are presumed to have the same."""
 
 
 class Weights(NamedTuple):
-    """A fingerprint of a module's parameters or an optimizer's state."""
+    """A fingerprint of the parameters that DDP keeps in step, or of their optimizer's state."""
 
     structure: int
     """A hash of the tensors' names and shapes."""
@@ -39,8 +63,6 @@ class Weights(NamedTuple):
     tolerances: Any
     names: tuple[str, ...]
     """Only rank 0 sends them."""
-    role: str
-    """"ddp" or "trained" for a module with parameters that a tracked optimizer steps, else "module" or "optimizer"."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +76,8 @@ class Sample:
     checksums: dict[str, int] | None
     """Of each large tensor in the rank's own state. They cost time, and so, like `weights`, are not always there."""
     waits: bool
+    apart: frozenset[str] = frozenset()
+    presumed: Presumptions | None = None
 
 
 @dataclass(frozen=True)
@@ -88,9 +112,9 @@ class Save(Enum):
 
     EPOCH = auto()
     BEST = auto()
-    """Rank 0 alone has copied all of it, and repeats its message until `Saved` comes."""
+    """Rank 0 has copied all that is not sharded, and repeats its message until `Saved` comes."""
     FINAL = auto()
-    """Likewise, after its function has returned."""
+    """Likewise, after its function has returned. With sharded state, so do the others with their portions."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +136,11 @@ class Staged:
     flaw: str = ""
     """A clause that says why its share is missing. Empty for a routine snapshot that found no free buffer."""
     finite: bool = True
+    teams: tuple[Team, ...] = ()
+    """Those that it is in. None of them may be missing from a snapshot."""
+    portions: tuple[Portion, ...] = ()
+    apart: frozenset[str] = frozenset()
+    presumed: Presumptions | None = None
 
 
 # From the supervisor to a worker.
@@ -127,6 +156,8 @@ class Schedule:
     deal: Deal
     urgent: bool = False
     """A checkpoint waits for the next one, so it must not be skipped for want of a free buffer."""
+    apart: frozenset[str] = frozenset()
+    """The objects that were found to differ between the ranks, so that each must copy its own."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +175,7 @@ class Compared:
     alike: frozenset[str]
     """The large tensors that were the same on all ranks."""
     refusal: str | None
+    apart: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -170,8 +202,10 @@ class Stage:
     key: Key
     updated: bool
     parts: tuple[int, ...]
-    count: int
+    deal: Deal
     timeout_s: float
+    ranks: tuple[int, ...]
+    """Those that are asked. They share out the portions of their teams by the `deal`."""
 
 
 # Answers.

@@ -37,13 +37,16 @@ class StoreLink(Protocol):
         """What a worker has left of its own state at `key`, or before. Its large values become shards here."""
 
     async def write(self, snapshot: Snapshot, sources: Sources, storage: Storage, folder: str, file: str) -> dict:
-        """Writes `<name>.pt` or `ranks.pkl` into the folder at that path. Returns its `bytes` and `sha256`.
+        """Writes one of `contents.list_files` into the folder at that path. Returns its `bytes` and `sha256`.
 
         Raises OSError if storage fails, or if a shard cannot be had.
         """
 
     async def load(self, storage: Storage, folder: str, manifest: Manifest) -> Snapshot:
-        """Reads a checkpoint into shards here. Raises Damaged, or OSError if storage fails."""
+        """Reads a checkpoint into shards here, all but its portions' data. Raises Damaged, or OSError."""
+
+    async def load_data(self, storage: Storage, folder: str, manifest: Manifest, shards: Sequence[Shard]) -> None:
+        """Reads these of the shards that `load` has named and left out. Raises likewise."""
 
 
 class Stores(Protocol):

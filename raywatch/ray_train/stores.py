@@ -11,7 +11,7 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raywatch.checkpoint.folders import Manifest
-from raywatch.checkpoint.snapshot import Key, Own, Snapshot
+from raywatch.checkpoint.snapshot import Key, Own, Shard, Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.stores import Sources, StoreLost
 from raywatch.ray_train.actors import RayActor
@@ -84,6 +84,9 @@ class _RayStoreLink(RayActor):
 
     async def load(self, storage: Storage, folder: str, manifest: Manifest) -> Snapshot:
         return await self._call("load", storage, folder, manifest)
+
+    async def load_data(self, storage: Storage, folder: str, manifest: Manifest, shards: Sequence[Shard]) -> None:
+        await self._call("load_data", storage, folder, manifest, tuple(shards))
 
     def end(self, why: str = "it was ended") -> None:
         if not self.lost.done():

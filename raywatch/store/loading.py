@@ -1,18 +1,22 @@
-"""Reads a stored checkpoint into shards. Each `.pt` file becomes one, as it is."""
+"""Reads a stored checkpoint into shards. Each `.pt` and `.distcp` file becomes one, as it is."""
 
+import contextlib
 import hashlib
 import pickle
 import struct
 import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import pyarrow
 from pyarrow.fs import FileSystem
 
 from raywatch import files
-from raywatch.checkpoint.folders import RANKS, Damaged, Manifest
-from raywatch.checkpoint.layout import Extent, ObjectLayout, SnapshotLayout
-from raywatch.checkpoint.snapshot import LoaderState, Older, Own, Shard, Snapshot
+from raywatch.checkpoint.contents import object_in
+from raywatch.checkpoint.folders import RANKS, SHARDS, Damaged, Manifest
+from raywatch.checkpoint.layout import Extent, Item, ObjectLayout, PortionLayout, SnapshotLayout
+from raywatch.checkpoint.snapshot import LoaderState, Older, Own, Portion, Shard, Snapshot
 from raywatch.store.shards import Held, Shards
 
 _CHUNK_BYTES = 8 << 20
@@ -21,10 +25,23 @@ _ENTRY_HEADER = struct.Struct("<26xHH")
 
 def load_checkpoint(shards: Shards, filesystem: FileSystem, folder: str, manifest: Manifest) -> Snapshot:
     """Raises Damaged or OSError, and then leaves nothing behind."""
+    with _loader(shards, filesystem, folder, manifest) as loader:
+        return loader.load()
+
+
+def load_data(shards: Shards, filesystem: FileSystem, folder: str, manifest: Manifest, wanted: Sequence[Shard]) -> None:
+    """Reads those that `load_checkpoint` has only named. Raises likewise."""
+    with _loader(shards, filesystem, folder, manifest) as loader:
+        for shard in wanted:
+            loader.read(shard.name.removeprefix(f"{loader.prefix}-"))
+
+
+@contextlib.contextmanager
+def _loader(shards: Shards, filesystem: FileSystem, folder: str, manifest: Manifest) -> Iterator["_Loader"]:
     before = shards.names()
     loader = _Loader(shards, filesystem, folder, manifest)
     try:
-        return loader.load()
+        yield loader
     except BaseException:
         shards.drop(set(loader.made) - before)
         raise
@@ -35,19 +52,17 @@ class _Loader:
         self._shards, self._filesystem, self._folder, self._manifest = shards, filesystem, folder, manifest
         # By content, since a folder's name may come again in another run's storage.
         hashes = repr(sorted((file, about["sha256"]) for file, about in manifest.files.items()))
-        self._prefix = f"stored-{manifest.position.step}-{hashlib.sha256(hashes.encode()).hexdigest()[:16]}"
+        self.prefix = f"stored-{manifest.position.step}-{hashlib.sha256(hashes.encode()).hexdigest()[:16]}"
         self.made: list[str] = []
 
     def load(self) -> Snapshot:
         manifest, parts, objects = self._manifest, list[Shard](), {}
-        for file in [file for file in manifest.files if file != RANKS]:
-            parts.append(self._read(file))
-            with self._shards.pinned([parts[-1].name]) as held:
-                objects[file.removesuffix(".pt")] = _index(file, _only(held), len(parts) - 1)
-        name = self._read(RANKS).name
-        with self._shards.pinned([name]) as held:
-            saved = pickle.loads(_only(held))
-        self._shards.drop([name])
+        for file in manifest.files:
+            if name := object_in(file):
+                parts.append(self.read(file))
+                with self._shards.pinned([parts[-1].name]) as held:
+                    objects[name] = _index(file, _only(held), len(parts) - 1)
+        saved = self._unpickle(RANKS)
         ranks = {}
         for rank, (state, seeds, loader) in saved["ranks"].items():
             values, older = saved.get("large", {}).pop(rank, {}), saved.get("older", {}).get(rank)
@@ -56,10 +71,34 @@ class _Loader:
         layout = self._put("layout", SnapshotLayout(objects, saved.get("exact")).to_bytes())
         sizes = {name: each.size for name, each in objects.items()}
         about = manifest.optimizers, saved["common"], ranks, manifest.metrics
-        return Snapshot(manifest.position, layout, tuple(parts), sizes, *about)
+        snapshot = Snapshot(manifest.position, layout, tuple(parts), sizes, *about)
+        if SHARDS not in manifest.files:
+            return snapshot
+        index = self._unpickle(SHARDS)
+        portions = tuple(self._portion(number, each) for number, each in enumerate(index["portions"]))
+        return replace(snapshot, sharded=index["sharded"], apart=frozenset(index["apart"]), portions=portions)
+
+    def _portion(self, number: int, saved: dict) -> Portion:
+        shards, items = [], {}
+        for place, (name, (file, chunks)) in enumerate(saved["files"].items()):
+            shards.append(Shard(f"{self.prefix}-{file}", self._manifest.files[file]["bytes"]))
+            items[name] = [
+                Item(*about, ObjectLayout(pickled, {"0": (place, offset, size)}))  # type: ignore[call-arg]
+                for *about, pickled, offset, size in chunks
+            ]
+        layout = self._put(f"layout-{number}", PortionLayout(items, saved["skeletons"]).to_bytes())
+        about = saved["team"], saved["number"], saved["count"], "stored"
+        return Portion(*about, layout, tuple(shards), tuple(items), self._manifest.workers is None)
+
+    def _unpickle(self, file: str) -> dict:
+        name = self.read(file).name
+        with self._shards.pinned([name]) as held:
+            saved = pickle.loads(_only(held))
+        self._shards.drop([name])
+        return saved
 
     def _name(self, what: str, size: int) -> Shard:
-        self.made.append(f"{self._prefix}-{what}")
+        self.made.append(f"{self.prefix}-{what}")
         return Shard(self.made[-1], size)
 
     def _put(self, what: str, data: bytes) -> Shard:
@@ -67,7 +106,7 @@ class _Loader:
         self._shards.put(shard.name, data)
         return shard
 
-    def _read(self, file: str) -> Shard:
+    def read(self, file: str) -> Shard:
         shard = self._name(file, self._manifest.files[file]["bytes"])
         self._shards.fill(*shard, lambda held: files.with_retries(partial(self._stream, file, held)))
         return shard

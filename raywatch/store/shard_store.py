@@ -15,7 +15,7 @@ from raywatch.checkpoint.snapshot import Key, Own, Shard, Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.stores import Sources, StoreLost
 from raywatch.node.left import read_left
-from raywatch.store.loading import load_checkpoint
+from raywatch.store.loading import load_checkpoint, load_data
 from raywatch.store.memory import free_memory
 from raywatch.store.pool import Pool
 from raywatch.store.server import Server
@@ -97,6 +97,9 @@ class ShardStore:
 
     async def load(self, storage: Storage, folder: str, manifest: Manifest) -> Snapshot:
         return await self._in_thread(partial(load_checkpoint, self._shards, storage.filesystem, folder, manifest))
+
+    async def load_data(self, storage: Storage, folder: str, manifest: Manifest, shards: Sequence[Shard]) -> None:
+        await self._in_thread(partial(load_data, self._shards, storage.filesystem, folder, manifest, shards))
 
     def read_chunk(self, name: str, offset: int, size: int, reader: str) -> "Future[list[memoryview]]":
         """With `end_read`, this makes it a `Peer`. The future is done at once."""

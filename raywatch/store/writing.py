@@ -4,26 +4,25 @@ import contextlib
 import hashlib
 import itertools
 import pickle
+import posixpath
 import struct
 import sys
 import zipfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from pyarrow.fs import FileSystem
 
 from raywatch import files
-from raywatch.checkpoint.folders import RANKS
-from raywatch.checkpoint.layout import ObjectLayout, SnapshotLayout
+from raywatch.checkpoint import dcp
+from raywatch.checkpoint.contents import METADATA, data_file, object_in
+from raywatch.checkpoint.dcp import ALIGNMENT, HEADER_BYTES
+from raywatch.checkpoint.folders import RANKS, SHARDS
+from raywatch.checkpoint.layout import Item, ObjectLayout, PortionLayout, SnapshotLayout
 from raywatch.checkpoint.snapshot import Shard, Snapshot
 
 Read = Callable[[Shard, int, int], Generator[memoryview, None, None]]
 """Gives a shard's bytes between two offsets, in chunks."""
-
-_ALIGNMENT = 64
-"""Of each record in a `.pt` file, so that `torch.load(mmap=True)` gives aligned tensors."""
-_HEADER_BYTES = 30 + 4 + 20
-"""A zip entry's header with its padding's and its zip64 fields, without the name."""
 
 
 class _ShardLost(Exception):
@@ -38,19 +37,61 @@ def write_file(snapshot: Snapshot, read: Read, filesystem: FileSystem, folder: s
             raise _ShardLost from error
 
     def attempt() -> dict:
+        if "/" in file and not files.is_bucket(filesystem):
+            filesystem.create_dir(posixpath.dirname(f"{folder}/{file}"))
         with filesystem.open_output_stream(f"{folder}/{file}", compression=None) as stream:
             sink = _HashingSink(stream)
-            if file == RANKS:
-                _write_ranks(snapshot, layout.exact, checked, sink)
-            else:
-                _write_object(snapshot, layout.objects[file.removesuffix(".pt")], checked, sink)
+            _write_content(snapshot, file, checked, sink)
         return {"bytes": sink.size, "sha256": sink.hash.hexdigest()}
 
-    layout = SnapshotLayout.from_bytes(b"".join(map(bytes, read(snapshot.layout, 0, snapshot.layout.size))))
     try:
         return files.with_retries(attempt)
     except _ShardLost as lost:
         raise OSError(str(lost.__cause__)) from None
+
+
+def _write_content(snapshot: Snapshot, file: str, read: Read, sink: "_HashingSink") -> None:
+    def content(shard: Shard) -> bytes:
+        return b"".join(map(bytes, read(shard, 0, shard.size)))
+
+    name, _, within = file.partition("/")
+    portions = (PortionLayout.from_bytes(content(each.layout)) for each in snapshot.portions)
+    if file == RANKS:
+        _write_ranks(snapshot, SnapshotLayout.from_bytes(content(snapshot.layout)).exact, read, sink)
+    elif tracked := object_in(file):
+        _write_object(snapshot.parts, SnapshotLayout.from_bytes(content(snapshot.layout)).objects[tracked], read, sink)
+    elif file == SHARDS:
+        sink.write(pickle.dumps(_index(snapshot, portions), protocol=4))
+    elif within == METADATA:
+        items = {data_file(name, number): each.items.get(name, []) for number, each in enumerate(portions)}
+        sink.write(dcp.metadata({posixpath.basename(path): found for path, found in items.items()}))
+    else:
+        _write_items(snapshot.portions[0].shards, next(portions).items[name], read, sink)
+
+
+def _write_items(shards: Sequence[Shard], items: list[Item], read: Read, sink: "_HashingSink") -> None:
+    for item, slot in zip(items, dcp.slots(items), strict=True):
+        starts = _write_object(shards, item.saved, read, sink)
+        # The metadata and the index are written at the same time on other nodes, from the same slots.
+        if sink.size > slot.start + slot.size or (item.extent and starts["data/0"] != slot.values_at):
+            raise ValueError("this Python's zipfile lays an archive out in an unknown way")
+        sink.write(bytes(slot.start + slot.size - sink.size))
+
+
+def _index(snapshot: Snapshot, layouts: Iterable[PortionLayout]) -> dict:
+    """The content of `shards.pkl`, in builtin types."""
+    portions = []
+    for number, (portion, layout) in enumerate(zip(snapshot.portions, layouts, strict=True)):
+        found = {}
+        for name, items in layout.items.items():
+            pairs = zip(items, dcp.slots(items), strict=True)
+            chunks = [
+                (*item[:-1], item.saved.pickled, at.values_at, item.extent[2]) for item, at in pairs if item.extent
+            ]
+            found[name] = data_file(name, number), chunks
+        about = {"team": portion.team, "number": portion.number, "count": portion.count}
+        portions.append({**about, "files": found, "skeletons": layout.skeletons})
+    return {"sharded": snapshot.sharded, "apart": sorted(snapshot.apart), "portions": portions}
 
 
 class _HashingSink:
@@ -68,15 +109,17 @@ class _HashingSink:
         """Closing the stream flushes it."""
 
 
-def _write_object(snapshot: Snapshot, layout: ObjectLayout, read: Read, sink: Any) -> None:
-    """The zip archive that `torch.save` would make."""
+def _write_object(shards: Sequence[Shard], layout: ObjectLayout, read: Read, sink: Any) -> dict[str, int]:
+    """The zip archive that `torch.save` would make. Returns where in the sink each record starts."""
+    starts = {}
     with zipfile.ZipFile(sink, "w") as archive:
 
         def add(name: str, chunks: Iterable[bytes | memoryview]) -> None:
             entry = zipfile.ZipInfo(f"archive/{name}")
-            padding = -(sink.size + _HEADER_BYTES + len(entry.filename)) % _ALIGNMENT
+            padding = -(sink.size + HEADER_BYTES + len(entry.filename)) % ALIGNMENT
             entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as record:
+                starts[name] = sink.size
                 for chunk in chunks:
                     record.write(chunk)
 
@@ -91,11 +134,12 @@ def _write_object(snapshot: Snapshot, layout: ObjectLayout, read: Read, sink: An
         for part, group in itertools.groupby(sorted(extents), key=lambda extent: extent[0]):
             within = [extent[1:] for extent in group]
             start, stop = within[0][0], within[-1][0] + within[-1][1]
-            with contextlib.closing(read(snapshot.parts[part], start, stop)) as chunks:
+            with contextlib.closing(read(shards[part], start, stop)) as chunks:
                 cutter = _Cutter(chunks, start)
                 for offset, size, key in within:
                     add(f"data/{key}", cutter.cut(offset, offset + size))
         add("version", [b"3\n"])
+    return starts
 
 
 class _Cutter:

@@ -67,6 +67,9 @@ class Lifecycle:
         """Set once the run is to end."""
         self._outcome, self._over = Outcome(), asyncio.Event()
         self._safe_step = 0
+        elastic = plan.demand.least < len(plan.demand.selectors)
+        self._looking = spawn(run.snapshots.look_ahead()) if elastic else None
+        """The run's checkpoint may need a certain number of workers."""
         self._run.seats.want(True)
         self._ticking = spawn(self._repeat(self._tick, self._wakeup))
         self._tending = spawn(self._repeat(self._tend, self._run.seats.wakeup))
@@ -309,6 +312,7 @@ class Lifecycle:
             await wakeup.wait(pause_s)
 
     async def _tend(self) -> float:
+        self._run.seats.keep_to(self._run.snapshots.workers)
         pause_s = await self._run.seats.tend()
         if self.state is State.WAITING:
             self._try_to_start()
@@ -345,8 +349,11 @@ class Lifecycle:
 
     def _try_to_start(self) -> bool:
         """Returns whether there are enough seats."""
+        self._run.seats.keep_to(self._run.snapshots.workers)
         if self._next is None or (seats := self._run.seats.for_start()) is None:
             return False
+        if self._looking is not None and not self._looking.done():
+            return True
         if self._run.clock.now() - self._since >= self._run.retry_policy.pause_s:
             self._losses.judge(dict.fromkeys(seat.node for seat in self._run.seats.all()), self.attempt, waiting=True)
             self._start(seats)

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from raywatch.supervisor.cluster import Cluster
 from raywatch.supervisor.groups import Group, Groups, Kind, Seat
@@ -33,6 +34,7 @@ class Seats:
         secure: Callable[[], Awaitable[None]],
     ) -> None:
         self.demand, self._cluster, self._nodes, self._clock, self._secure = demand, cluster, nodes, nodes.clock, secure
+        self._asked = demand
         self.wakeup = Wakeup()
         self._groups = Groups(cluster, nodes, demand.resources, dismiss)
         self._wanted_at: float | None = None
@@ -42,6 +44,15 @@ class Seats:
         self._knocked_at = self._looked_at = 0.0
         self.room: int | None = None
         """How many more seats the nodes at hand could take. Known only while the run has too few."""
+
+    def keep_to(self, workers: int | None) -> None:
+        """An elastic run whose state needs so many workers asks for just those. Any other is left to fail."""
+        asked = self._asked
+        fits = workers is not None and asked.least <= workers <= len(asked.selectors)
+        demand = replace(asked, least=workers, selectors=asked.selectors[:workers]) if workers and fits else asked
+        if demand != self.demand:
+            self.demand = demand
+            self.wakeup.set()
 
     def all(self) -> list[Seat]:
         return self._groups.seats()

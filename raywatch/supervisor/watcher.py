@@ -87,7 +87,7 @@ class Watcher:
             return verdict
         prospects = Prospects(
             tracked,
-            warm_seats=min(sum(map(run.understudies.is_ready, staying)), len(run.plan.demand.selectors)),
+            warm_seats=min(sum(map(run.understudies.is_ready, staying)), len(run.seats.demand.selectors)),
             just_saved=saves.just_now,
             never_saves=not saves.count,
             step_s=run.overview.step_s or 0.0,

@@ -17,7 +17,7 @@ from raywatch.messages.snapshots import Compared, Sample, Say, Weights
 from raywatch.worker.fingerprints import has_norm, summarize
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group, NotFinite
-from raywatch.worker.objects.optimizers import TrackedOptimizer
+from raywatch.worker.presumed import Presumptions
 from raywatch.worker.write_watch import Reading
 
 EVERY_S = 1.0
@@ -32,8 +32,9 @@ _SAMPLES_PER_S, _SAMPLE_BYTES_PER_S = 100, 5e6
 class Checks:
     """`run` and `before_update` belong to the training thread."""
 
-    def __init__(self, link: Link, group: Group, step: int) -> None:
-        self._link, self._group, self._start = link, group, step
+    def __init__(self, link: Link, group: Group, step: int, presumptions: Presumptions) -> None:
+        self._link, self._group, self._start, self._presumptions = link, group, step, presumptions
+        self._presumes = any(found.tensors for each in group.objects.values() for found in each.presumed().values())
         self._stride = self._full_stride = 1 << 30
         """A sample of the rank's own state comes more often than the fingerprints, if those are costly."""
         self._full_every_s = EVERY_S
@@ -56,6 +57,10 @@ class Checks:
     def alike(self) -> frozenset[str]:
         return self._answer.alike if self._answer else frozenset()
 
+    @property
+    def apart(self) -> frozenset[str]:
+        return self._answer.apart if self._answer else frozenset()
+
     def run(self, capture: Capture, own: Own, at_edge: bool) -> None:
         """Call it at every boundary, and then `raise_findings`."""
         step, final = capture.position.step, capture.position.final
@@ -70,7 +75,8 @@ class Checks:
             if self._after is not None:
                 self._find_late_write(capture.reading)
             if agreed or early or timed or (new and step % self._stride == 0):
-                waits = (first and step == 0) or final or (agreed and bool(capture.large))
+                parting = self._presumes and new and step == 1  # Experts that were seeded alike part here.
+                waits = (first and step == 0) or parting or final or (agreed and bool(capture.large))
                 full = agreed or early or timed
                 opening = (first and step == 0) or (new and step == self._start + 1)
                 deep = full and (self._small or timed or opening) and not (first and step)
@@ -137,7 +143,9 @@ class Checks:
             checksums = {label(path): checksum(path, tensor, afresh) for path, tensor in large} if full else None
             own = own._replace(large=dict.fromkeys(map(label, capture.large)))
             # After the loop, one rank may well load other weights, such as the best ones.
-            link.send(Sample(position.key, own, self._group.names, {} if position.final else weights, checksums, waits))
+            presumed = self._presumptions.read() if (deep or before is None) and not position.final else None
+            found = {} if position.final else weights, checksums, waits, self._group.apart, presumed
+            link.send(Sample(position.key, own, self._group.names, *found))
         if deep:  # the looks round the updates before and after it take as long again
             self._full_every_s, self._last_deep = 2 * (time.monotonic() - began) / TIME_SHARE, position.step
         if before is not None and position.step > before[0]:
@@ -151,32 +159,33 @@ class Checks:
 
     def _fingerprint(self, inside: bool, deep: bool) -> dict[str, Weights]:
         group, found = self._group, {}
-        trained = {id(parameter) for each in group.optimizers.values() for parameter in each.parameters()}
         parameters: list[Tensor] = []
         parameter_rows = []
-        for name, each in group.objects.items():
-            if not isinstance(each, (TrackedModule, TrackedOptimizer)):
-                continue
+        # Under a small learning rate, an optimizer's moments show a drift before the weights do.
+        for name, each in sorted(group.objects.items(), key=lambda item: not isinstance(item[1], TrackedModule)):
             state = each.shared()
             named = [
                 (key, value) for key, value in each.weights(state) if isinstance(value, Tensor) and has_norm(value)
             ]
-            tensors = [tensor for _, tensor in named]
-            rows, role = summarize(tensors, deep), "optimizer"
+            if not named:
+                continue
+            rows = summarize([tensor for _, tensor in named], deep)
             if not np.isfinite(rows if deep else rows[:, :-1]).all():
                 group.require_finite({name: state})
             if isinstance(each, TrackedModule):
-                parameters += tensors
+                parameters += [tensor for _, tensor in named]
                 parameter_rows.append(rows)
-                stepped = not trained or not trained.isdisjoint(map(id, tensors))
-                role = "ddp" if each.synchronised else "trained" if stepped else "module"
-            structure = zlib.crc32(repr([(key, tuple(tensor.shape)) for key, tensor in named]).encode())
-            tolerances = np.array([max(1e-3, 4 * torch.finfo(tensor.dtype).eps) for tensor in tensors], np.float32)
-            names = tuple(key for key, _ in named) if self._link.rank == 0 else ()
-            found[name] = Weights(structure, rows, tolerances, names, role)
+            replicas = {key for key, _ in each.replicas()}
+            if chosen := [index for index, (key, _) in enumerate(named) if key in replicas]:
+                found[name] = self._weights([named[index] for index in chosen], rows[chosen])
         if deep and inside and parameters and group.steppers:
             self._before = parameters, np.concatenate(parameter_rows)
         return found
+
+    def _weights(self, named: list[tuple[str, Tensor]], rows: np.ndarray) -> Weights:
+        structure = zlib.crc32(repr([(key, tuple(tensor.shape)) for key, tensor in named]).encode())
+        tolerances = np.array([max(1e-3, 4 * torch.finfo(tensor.dtype).eps) for _, tensor in named], np.float32)
+        return Weights(structure, rows, tolerances, tuple(key for key, _ in named) if self._link.rank == 0 else ())
 
     def forget_boundary(self) -> None:
         """The loop has ended, and the code after it may do with the weights as it likes."""

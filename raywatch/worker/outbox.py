@@ -79,7 +79,8 @@ class Outbox:
         except Exception as error:
             flaw, finite = f"its copy could not be checked ({error!r})", True
         self._stager.discard(staged)
-        return replace(staged, own=staged.own._replace(large={}), held=(), snapshot=None, flaw=flaw, finite=finite)
+        own = staged.own._replace(large={})
+        return replace(staged, own=own, held=(), snapshot=None, portions=(), flaw=flaw, finite=finite)
 
     def _check(self, entry: _Entry) -> None:
         began = time.monotonic()

@@ -2,14 +2,15 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from raywatch.checkpoint.layout import Extent, ObjectLayout, SnapshotLayout
 from raywatch.checkpoint.pt_pickle import dense_piece, encode, odd_piece, whole
+from raywatch.checkpoint.snapshot import Shard
 from raywatch.checkpoint.tensors import ATOMS, Piece, is_dense, is_wrapper, plain, to_bytes, walk
 from raywatch.worker.objects import leftovers
 from raywatch.worker.objects.basic import TrackedModule
@@ -37,7 +38,7 @@ class LiveState:
             self._visit(tree, isinstance(group.objects[name], TrackedModule))
         self.replicated = len(self.tensors)
         self.paths = {self._add(tensor): path for path, tensor in capture.large.items()}
-        self.kinds = [(tensor.dtype, tensor.shape) for tensor in self.tensors]
+        self.kinds: list[tuple] = [(tensor.dtype, tensor.shape) for tensor in self.tensors]
 
     def _add(self, tensor: Tensor) -> int:
         index = self.index.setdefault(id(tensor), len(self.tensors))
@@ -84,11 +85,34 @@ class Block(NamedTuple):
     lasting: bool
     own: bool
 
+    def as_lasting(self, checksums: Mapping[int, int], samples: Sequence[bytes]) -> Shard:
+        """Named by its content, so that every snapshot of the run finds it in the store."""
+        content = repr([(checksums[index], samples[index]) for index in self.tensors]).encode()
+        return Shard(f"lasting-{self.form}-{digest(content)}", self.size)
+
+
+class Copy(NamedTuple):
+    """What goes into one shard."""
+
+    block: Block
+    sources: list[Tensor]
+    weights: list[tuple[str, str] | None]
+    """For each source that must be finite, its tracked name and its key."""
+
+
+class Dealable(Protocol):
+    tensors: list[Tensor]
+    kinds: list[tuple]
+
+    @property
+    def replicated(self) -> int:
+        """So many of the first tensors are dealt. The others are the rank's own."""
+
 
 class Arrangement:
     """Deals the tensors into blocks. Every rank comes to the same dealt parts, which are the first `count` blocks."""
 
-    def __init__(self, live: LiveState, unchanged: Collection[int], count: int) -> None:
+    def __init__(self, live: Dealable, unchanged: Collection[int], count: int) -> None:
         self.kinds, self.replicated, self.unchanged, self.count = live.kinds, live.replicated, set(unchanged), count
         self._sizes = [tensor.nbytes for tensor in live.tensors]
         shared, own = range(live.replicated), range(live.replicated, len(live.tensors))
@@ -111,7 +135,7 @@ class Arrangement:
             for index, offset in zip(block.tensors, block.offsets, strict=True)
         }
 
-    def fits(self, live: LiveState, unchanged: Collection[int], count: int) -> bool:
+    def fits(self, live: Dealable, unchanged: Collection[int], count: int) -> bool:
         same = (self.count, self.replicated, self.kinds) == (count, live.replicated, live.kinds)
         return same and self.unchanged == set(unchanged)
 
@@ -167,7 +191,7 @@ class LayoutWriter:
             objects = {}
             for name, each in self._group.objects.items():
                 shared, known = self._shared[name]
-                records = _Records(live, self._arrangement, on_host, known)
+                records = Records(live.index, self._arrangement.extents, on_host, known)
                 state = plain(each.complete(own[name], shared), records.add)
                 if state or name != leftovers.NAME:
                     objects[name] = ObjectLayout(whole(encode(state)), records.records)
@@ -181,7 +205,7 @@ class LayoutWriter:
     def _write_shared(self, live: LiveState, on_host: Callable[[Tensor], Tensor]) -> None:
         exact = dict(live.shared)
         for name, tree in live.shared.items():
-            records = _Records(live, self._arrangement, on_host, {})
+            records = Records(live.index, self._arrangement.extents, on_host, {})
             if isinstance(self._group.objects[name], TrackedModule):
                 # A module takes its parameters' values into the tensors that it has, so only odd ones need more.
                 exact[name] = {key: value for key, value in tree.items() if not is_dense(value)}
@@ -195,17 +219,17 @@ class LayoutWriter:
         self._exact = Dump(exact).finish(in_files, lambda tensors: to_bytes(list(map(on_host, tensors))))
 
 
-class _Records:
-    """The storages of one `.pt` file."""
+class Records:
+    """The storages of one `.pt` file. `index` has the number in `extents` of each tensor that lies in a shard."""
 
     def __init__(
         self,
-        live: LiveState,
-        arrangement: Arrangement,
+        index: Mapping[int, int],
+        extents: Mapping[int, Extent],
         on_host: Callable[[Tensor], Tensor],
         known: dict[str, Extent | bytes],
     ) -> None:
-        self._index, self._extents, self._on_host = live.index, arrangement.extents, on_host
+        self._index, self._extents, self._on_host = index, extents, on_host
         self.records = dict(known)
         self._inline: dict[int, tuple[Tensor, Piece]] = {}
 

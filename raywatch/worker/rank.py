@@ -56,7 +56,8 @@ class TrackedRank:
         metrics = link.resume.snapshot.metrics if link.resume.snapshot else None
         self._reported = reported = Reported(link.storage.score, link.storage.keep, metrics)
         self.tracker, self._updates = StepTracker(self.start.step), Updates(group)
-        self.checks, stager = Checks(link, group, self.start.step), Stager(link, group)
+        stager = Stager(link, group)
+        self.checks, self._portions = Checks(link, group, self.start.step, stager.presumptions), stager.portions
         self._own, self._outbox = OwnHistory(link, stager), Outbox(link, stager, self.checks.found_not_finite)
         self.snapshots = SnapshotTaker(link, group, stager, self._outbox, self._own, reported)
         self._donor = Donor(
@@ -89,7 +90,7 @@ class TrackedRank:
         return None
 
     def begin(self) -> None:
-        self._link.send(Hello(self.start.key, dict(self._seeds)))
+        self._link.send(Hello(self.start.key, dict(self._seeds), teams=self._portions.teams()))
 
     def opened(self, data: Pass) -> None:
         news = dict(self._seeds), data.global_batch_size
@@ -230,12 +231,12 @@ class TrackedRank:
         elif (capture := self._capture(position, loader, at_edge=True)) is None:
             flaw = f"rank {self._link.rank} could not copy its tracked state"
             staged = Staged(position.key, Own(None, {}, None), (), None, (), 0.0, Save.FINAL, flaw=flaw)
-        elif self._link.rank == 0:
+        elif self._link.rank == 0 or self.group.sharded:
             staged = self.snapshots.save_alone(capture, Save.FINAL)
         self.dirty("the fault came after the last step")
         self.snapshots.flush(UPDATE_S)
         self.checks.raise_findings()
-        if staged is not None and self._link.rank == 0:
+        if staged is not None and (self._link.rank == 0 or self.group.sharded):
             self.snapshots.deliver(staged)
         elif staged is not None:
             self._link.send(staged)
@@ -248,9 +249,15 @@ class TrackedRank:
         if (update := tracker.update) is not None:
             self._updates.end_iteration(update.steps)
         try:
+            if self.group.sharded and position.step == self.start.step + 1:
+                self.group.refresh()  # FSDP settles where its shards lie in the first forward pass.
             capture = self.group.capture(position)
             own = Own(capture.own, self._seeds.copy(), loader)
             self.checks.run(capture, own, at_edge)
+            if apart := (self.checks.apart | self.snapshots.apart) - self.group.apart:
+                self.group.keep_apart(apart)
+                capture = self.group.capture(position)
+                own = own._replace(state=capture.own)
             self._own.add(capture, own, self.checks.alike)
         except Exception as error:
             self.snapshots.warn(position.step, error)
@@ -267,6 +274,8 @@ class TrackedRank:
         self._own.pin()
         if self._link.rank == 0 and not (staged := self.snapshots.save_alone(capture, Save.BEST)).flaw:
             self.snapshots.deliver(staged)
+        elif self._link.rank and self.group.sharded and self._reported.has_score:
+            self._link.send(self.snapshots.save_alone(capture, None))  # Only rank 0 knows whether it is needed.
 
     def _measure(self) -> int:
         try:

@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from raywatch.checkpoint.layout import ObjectLayout, SnapshotLayout
 from raywatch.checkpoint.pt_pickle import decode
-from raywatch.checkpoint.snapshot import Snapshot
+from raywatch.checkpoint.snapshot import Shard, Snapshot
 from raywatch.checkpoint.tensors import Path, is_dense, leaves, walk
 from raywatch.diagnose.causes import Cause
 from raywatch.messages.link import KnownFault, Link
+from raywatch.messages.snapshots import Need
 from raywatch.node.store_client import open_shards
 from raywatch.worker.objects import leftovers
 from raywatch.worker.objects.basic import TrackedModule
@@ -21,17 +23,17 @@ from raywatch.worker.objects.group import Group
 from raywatch.worker.objects.merge import Values, own_state
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 from raywatch.worker.objects.pickles import Elsewhere, fill, is_plain, loads, write
+from raywatch.worker.objects.places import local
+from raywatch.worker.objects.sharded import ShardedModule
+from raywatch.worker.saved_chunks import SavedPortions
 
 
 def open_snapshot(link: Link, snapshot: Snapshot) -> Values:
     """Waits for the shards to reach this node. The store keeps them until the last tensor of the result has gone."""
     own = snapshot.ranks.get(link.rank)
     large = {label: shard for label, shard in own.large.items() if shard} if own else {}
-    try:
-        content, *views = open_shards(link.folder, [snapshot.layout, *snapshot.parts, *large.values()])
-    except OSError as error:
-        message = f"the state of step {snapshot.position.step:,} did not reach rank {link.rank}'s node: {error}"
-        raise KnownFault(message, Cause.NETWORK, lasting=False) from None
+    content, *views = _open(link, snapshot, [snapshot.layout, *snapshot.parts, *large.values()])
+    portions = SavedPortions(snapshot, link.rank, link.world_size, partial(_ask_for, link, snapshot))
 
     def record(within: ObjectLayout, key: str) -> memoryview:
         found = within.records[key]
@@ -41,7 +43,21 @@ def open_snapshot(link: Link, snapshot: Snapshot) -> Values:
     with torch.inference_mode(False):
         states = {name: decode(each.pickled, partial(record, each)) for name, each in layout.objects.items()}
     about = snapshot.optimizers, snapshot.common, snapshot.ranks, layout.exact, snapshot.metrics, snapshot.updated
-    return Values(snapshot.position, states, *about, dict(zip(large, views[len(snapshot.parts) :], strict=True)))
+    own_views = dict(zip(large, views[len(snapshot.parts) :], strict=True))
+    return Values(snapshot.position, states, *about, own_views, {name: portions.of(name) for name in snapshot.sharded})
+
+
+def _ask_for(link: Link, snapshot: Snapshot, shards: Sequence[Shard]) -> list[memoryview]:
+    link.send(Need(tuple(shards)))
+    return _open(link, snapshot, shards)
+
+
+def _open(link: Link, snapshot: Snapshot, shards: Sequence[Shard]) -> list[memoryview]:
+    try:
+        return open_shards(link.folder, shards)
+    except OSError as error:
+        message = f"the state of step {snapshot.position.step:,} did not reach rank {link.rank}'s node: {error}"
+        raise KnownFault(message, Cause.NETWORK, lasting=False) from None
 
 
 def require_alike(group: Group, values: Values) -> None:
@@ -53,6 +69,10 @@ def require_alike(group: Group, values: Values) -> None:
         before, now = values.optimizers.get(name), group.classes.get(name)
         if before != now:
             found.append(f"{name} was {before or 'no optimizer'} and is now {now or 'no optimizer'}")
+        elif (name in values.sharded) != (name in group.sharded):
+            found.append(f"{name} {'is no longer' if name in values.sharded else 'is now'} sharded")
+        elif name in group.sharded:
+            found += [f"{name}: {what}" for what in group.sharded[name].differences(values.sharded[name])]
         else:
             found += [f"{name}: {what}" for what in group.objects[name].differences(values.states[name])]
     if found:
@@ -79,14 +99,16 @@ def restore(group: Group, values: Values, rank: int) -> str:
 
 def restore_update(group: Group, values: Values, optimizer: str) -> None:
     """Restores only this optimizer's state and the parameters that it steps, in place."""
-    stepped = set(map(id, group.optimizers[optimizer].parameters()))
+    stepped = {id(local(each)) for each in group.optimizers[optimizer].parameters()}
     for name, shared in _shared(group, values, only=optimizer).items():
         each = group.objects[name]
-        if isinstance(each, TrackedModule):
+        if isinstance(each, ShardedModule):
+            shared.fill([chunk for chunk in each.chunks() if id(chunk.tensor) in stepped])
+        elif isinstance(each, TrackedModule):
             for key, parameter in each.shared().items():
                 if id(parameter) in stepped:
                     write(parameter, shared[key])
-        else:
+        elif name == optimizer:
             groups = list(each.target.param_groups)  # Loading makes new ones, and the loop may hold these.
             each.restore(each.own(), shared)
             each.target.param_groups[:] = groups
@@ -116,9 +138,11 @@ def _shared(group: Group, values: Values, only: str | None = None) -> dict[str, 
     wanted = [name for name in group.objects if only in (None, name) or name not in group.optimizers]
     exact = loads(values.exact) if values.exact else {}
     exact = fill({name: exact[name] for name in wanted if name in exact}, place)
-    shared = {}
+    shared: dict[str, Any] = {}
     for name, each in group.objects.items():
-        if isinstance(each, TrackedModule):
+        if name in values.sharded:
+            shared[name] = values.sharded[name]
+        elif isinstance(each, TrackedModule):
             shared[name] = {**values.states[name], **exact.get(name, {})}
         elif isinstance(each, TrackedOptimizer) and name in wanted:
             shared[name] = exact.get(name) or each.own_copy(values.states[name])

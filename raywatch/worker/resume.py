@@ -34,6 +34,8 @@ class Resumption:
     def _resume(self, snapshot: Snapshot, seeds: dict[str, int]) -> None:
         link, group = self._link, self._group
         self._values = values = open_snapshot(link, snapshot)
+        if snapshot.apart:
+            group.keep_apart(snapshot.apart)
         require_alike(group, values)
         self.start, self._own = snapshot.position, snapshot.ranks.get(link.rank, self._own)
         resized = link.world_size != self.start.world_size

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from raywatch.checkpoint.scores import Reported
-from raywatch.checkpoint.snapshot import Key, Own
+from raywatch.checkpoint.snapshot import Deal, Key, Own
 from raywatch.diagnose.phases import Phase
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Save, Say, Schedule, Staged
@@ -41,6 +41,10 @@ class SnapshotTaker:
         self._saved_changed = threading.Condition()
         self.copying = False
 
+    @property
+    def apart(self) -> frozenset[str]:
+        return self._schedule.apart
+
     def follow(self, schedule: Schedule) -> None:
         if schedule.number > self._schedule.number:
             self._schedule = schedule
@@ -69,22 +73,26 @@ class SnapshotTaker:
         with self._pause():
             self._own.pin()
             hand = deal.hands[self._link.rank]
-            staged = self._stage(capture, hand, deal.count, needed, alone=False)
-            if not staged.flaw and (staged.held or not hand):
+            staged = self._stage(capture, hand, deal, needed, alone=False)
+            if not staged.flaw and (staged.held or not (hand or staged.teams)):
                 self._taken = key
             self._outbox.put(replace(staged, save=save))
 
-    def save_alone(self, capture: Capture, save: Save) -> Staged:
-        """Copies every part, for a checkpoint that neither a later one nor a rescue could stand in for."""
-        count = self._schedule.deal.count
+    def save_alone(self, capture: Capture, save: Save | None) -> Staged:
+        """For a checkpoint that neither a later one nor a rescue could stand in for.
+
+        Rank 0 copies every part. The other ranks have only their portions of sharded state to give.
+        """
+        deal = self._schedule.deal
         with self._pause():
             self.flush(COPY_TIMEOUT_S)
-            staged = self._stage(capture, tuple(range(count)), count, needed=True, alone=True)
+            parts = tuple(range(deal.count)) if self._link.rank == 0 else ()
+            staged = self._stage(capture, parts, deal, needed=True, alone=True)
             staged = replace(self._outbox.require_finite(staged) if staged.held else staged, save=save)
         return staged
 
     def deliver(self, staged: Staged) -> None:
-        """Repeats the message until the supervisor says that the checkpoint is written, or has failed."""
+        """Repeats the message until the supervisor answers: to rank 0, that the checkpoint is written or has failed."""
         timeout_s = FLAW_TIMEOUT_S if staged.flaw else WRITE_S + sum(staged.sizes) / WRITE_BYTES_PER_S
         deadline, self._saved = time.monotonic() + timeout_s, None
         before = self._link.progress.enter(Phase.SAVING)
@@ -122,20 +130,21 @@ class SnapshotTaker:
             self.copying = False
             self._link.progress.enter(before)
 
-    def _stage(self, capture: Capture, parts: tuple[int, ...], count: int, needed: bool, alone: bool) -> Staged:
+    def _stage(self, capture: Capture, parts: tuple[int, ...], deal: Deal, needed: bool, alone: bool) -> Staged:
         key, own = capture.position.key, Own(None, {}, None)
+        lacking = Staged(key, own, (), None, (), 0.0, apart=self._group.apart)
         try:
             own = self._own.answer(key, needed).own
             if not all(own.large.values()):  # a snapshot without them must not replace one that has them
                 if needed:
                     raise OSError("its large values did not reach the node's store")
-                return Staged(key, own, (), None, (), 0.0)
+                return replace(lacking, own=own)
             metrics = self._reported.stored()
             return self._stager.stage(
-                capture, own, parts, count, needed=needed, alone=alone, metrics=metrics, timeout_s=COPY_TIMEOUT_S
+                capture, own, parts, deal, needed=needed, alone=alone, metrics=metrics, timeout_s=COPY_TIMEOUT_S
             )
         except Spoilt as error:
             flaw = str(error)
         except Exception as error:
             flaw = self.warn(key[0], error)
-        return Staged(key, own, tuple(shard for shard in own.large.values() if shard), None, (), 0.0, flaw=flaw)
+        return replace(lacking, own=own, held=tuple(filter(None, own.large.values())), flaw=flaw)

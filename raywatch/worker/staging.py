@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from raywatch.checkpoint.side_stream import wait_for
-from raywatch.checkpoint.snapshot import Own, Shard, Snapshot
+from raywatch.checkpoint.snapshot import Deal, Own, Shard, Snapshot
 from raywatch.checkpoint.tensors import all_finite, copy_to_host, label, on_host
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Staged
 from raywatch.node.pages import HEAP_BYTES, SMALL_BYTES
 from raywatch.node.store_client import MappedBuffer, StoreClient
 from raywatch.worker.objects.group import WRITTEN_OUTSIDE, Capture, Group, NotFinite, Spoilt
-from raywatch.worker.parts import Arrangement, Block, LayoutWriter, LiveState, digest
+from raywatch.worker.parts import Arrangement, Copy, LayoutWriter, LiveState, digest
+from raywatch.worker.portions import Portions, Share
+from raywatch.worker.presumed import Presumptions
 from raywatch.worker.samples import beside_training, sample
 from raywatch.worker.unchanged import Unchanged, frozen_parameters
 from raywatch.worker.write_watch import Reading, WriteWatch
@@ -62,8 +64,9 @@ class Stager:
         self._lock = threading.Lock()
         self._frozen, self._still = Unchanged(), Unchanged()
         self._watch = WriteWatch()
-        self._plans: dict[int, _Plan] = {}
-        """By the number of parts."""
+        self.portions, self.presumptions = Portions(link, group), Presumptions(link, group)
+        self._plans: dict[tuple[int, frozenset[str]], _Plan] = {}
+        """By the number of parts, and what is kept apart."""
         self._unchecked: dict[str, list[tuple[tuple[str, str], Tensor]]] = {}
         """The copied weights of each shard that has not been found finite yet."""
         self._uses: Counter[str] = Counter()
@@ -74,16 +77,18 @@ class Stager:
         capture: Capture,
         own: Own,
         parts: tuple[int, ...],
-        count: int,
+        deal: Deal,
         *,
         needed: bool,
         alone: bool = False,
+        survivors: Collection[int] | None = None,
         updated: bool = False,
         metrics: Mapping[str, Any] | None = None,
         timeout_s: float,
     ) -> Staged:
         """The caller sees to it that no update runs meanwhile. Unless it is `needed`, the copy may be skipped.
 
+        `alone`: one rank copies all that is not sharded, and one of each team all that is.
         Raises Spoilt, TimeoutError, or OSError if the node has no room even on disk.
         """
         deadline, side = time.monotonic() + timeout_s, self._group.side
@@ -95,52 +100,53 @@ class Stager:
         with self._locked(deadline):
             began = time.monotonic()
             # A kernel that is launched beside a stuck collective may never run.
-            survey = self._survey(capture, parts, count, needed, alone, training or side is None, deadline)
-            blocks = survey.plan.arrangement.blocks
+            looking = {"can_read": training or side is None, "thorough": needed}
+            survey = self._survey(capture, parts, deal.count, alone, deadline, looking)
+            blocks, group, teams = survey.plan.arrangement.blocks, self._group, self.portions.teams()
             # Only a rank that stores the layout looks at which of the large values change.
             sizes = tuple(each.size for each in blocks) if 0 in parts or not capture.large else ()
             staged = Staged(capture.position.key, own, (), None, sizes, 0.0, None, updated)
-            if not parts:
-                return replace(staged, held=self._find_large(own, needed, deadline))
+            staged = replace(staged, teams=teams, apart=group.apart)
             moment = "-".join([self._link.resume.attempt, *map(str, map(int, (*staged.key, updated)))])
-            moment += f"-by{self._link.rank}" * alone
-            shards = self._name(moment, survey, own)
-            mine = {shard: block for shard, block in zip(shards, blocks, strict=True) if block.part in parts}
+            to_host, share = partial(on_host, side=side, deadline=deadline), Share()
+            if teams:
+                dealing = replace(deal, whole=deal.whole or alone), survivors, to_host, deadline
+                share = self.portions.share(teams, moment, capture, *dealing, may_add=not alone, **looking)
+            if not parts and not share.portions:
+                presumed = None if alone else self.presumptions.read(None if training else deadline)
+                return replace(staged, held=self._find_large(own, needed, deadline), presumed=presumed)
+            ours = moment + f"-by{self._link.rank}" * alone
+            shards = self._name(ours, survey, own) if parts else ()
+            mine = {**_copies(survey, shards, parts), **share.copies}
             if training and not alone:
-                large = {shard: block for shard, block in mine.items() if not _is_small(shard)}
+                large = {shard: each.block for shard, each in mine.items() if not _is_small(shard)}
                 twice = [shard.size for shard, block in large.items() if not block.lasting]
                 self._store.want(twice, [shard for shard, block in large.items() if block.lasting])
             try:
                 if (taken := self._take(mine, own, needed, deadline)) is None:
                     return staged
                 found, buffers = taken
-                held = [*mine, *(shard for shard in own.large.values() if shard and shard.name in found)]
-                small, snapshot = {}, None
+                held = [*mine, *(each.layout for each in share.portions)]
+                held += (shard for shard in own.large.values() if shard and shard.name in found)
+                small, snapshot = dict(share.layouts), None
                 if 0 in parts:
-                    layout = survey.plan.writer.write(
-                        survey.live, capture, partial(on_host, side=side, deadline=deadline)
-                    )
-                    held.append(Shard(f"{moment}-layout-{layout.digest}", len(layout.content)))
+                    layout = survey.plan.writer.write(survey.live, capture, to_host)
+                    held.append(Shard(f"{ours}-layout-{layout.digest}", len(layout.content)))
                     small[held[-1].name] = layout.content
-                    about = layout.objects, self._group.classes, capture.own
-                    snapshot = Snapshot(capture.position, held[-1], shards, *about, {}, metrics, updated)
-                self._fill(
-                    survey,
-                    capture,
-                    {shard: (mine[shard], into) for shard, into in buffers.items()},
-                    small,
-                    needed,
-                    deadline,
-                )
+                    about = layout.objects, group.classes, capture.own, {}, metrics, updated, b""
+                    snapshot = Snapshot(capture.position, held[-1], shards, *about, (*group.sharded,), group.apart)
+                presumed = None if alone else self.presumptions.read(None if training else deadline)
+                filled = {shard: (mine[shard], into) for shard, into in buffers.items()}
+                self._fill(capture, filled, small, needed, deadline)
             except (TimeoutError, ConnectionError) as error:
                 if needed:
                     raise TimeoutError(str(error)) from error
                 return staged
             self._uses.update(shard.name for shard in held if shard.name.startswith(moment))
             self._forget_old()
-            usual = buffers and all(into.ready and not mine[shard].lasting for shard, into in buffers.items())
-            pause_s = time.monotonic() - began if usual else 0.0
-            return replace(staged, held=tuple(held), snapshot=snapshot, pause_s=pause_s)
+            usual = buffers and all(into.ready and not mine[shard].block.lasting for shard, into in buffers.items())
+            staged = replace(staged, held=tuple(held), snapshot=snapshot, portions=share.portions, presumed=presumed)
+            return replace(staged, pause_s=time.monotonic() - began if usual else 0.0)
 
     def require_finite(self, staged: Staged) -> None:
         """Raises NotFinite. Call it before the message is sent, since the store may then use the memory again."""
@@ -193,47 +199,40 @@ class Stager:
             self._lock.release()
 
     def _survey(
-        self,
-        capture: Capture,
-        parts: tuple[int, ...],
-        count: int,
-        needed: bool,
-        alone: bool,
-        can_read: bool,
-        deadline: float,
+        self, capture: Capture, parts: tuple[int, ...], count: int, alone: bool, deadline: float, looking: dict
     ) -> _Survey:
         live = LiveState(self._group, capture)
         frozen = frozen_parameters(self._group, live)
         samples = sample(live.tensors, self._group.side, deadline) if parts or frozen else []
-        look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, can_read=can_read, thorough=needed)
+        look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, **looking)
         # All ranks must take the same parameters for frozen, so they all begin to watch them at one moment.
         sums = look(self._frozen, frozen, may_add=not alone)
         if 0 in parts:
             large = {path: index for index, path in live.paths.items() if index >= live.replicated}
             sums |= look(self._still, large, may_add=True)
-        if count not in self._plans or not self._plans[count].arrangement.fits(live, sums, count):
+        which = count, self._group.apart
+        if which not in self._plans or not self._plans[which].arrangement.fits(live, sums, count):
             arrangement, weights = Arrangement(live, sums, count), dict[int, tuple[str, str]]()
             for name, each in self._group.objects.items():
                 for key, value in each.weights(live.shared[name] or {}):
                     if id(value) in live.index and (name, key) not in self._group.infinite_by_design:
                         weights.setdefault(live.index[id(value)], (name, key))
-            self._plans[count] = _Plan(arrangement, LayoutWriter(self._group, arrangement), weights)
-        return _Survey(live, samples, sums, self._plans[count])
+            self._plans[which] = _Plan(arrangement, LayoutWriter(self._group, arrangement), weights)
+        return _Survey(live, samples, sums, self._plans[which])
 
     def _fill(
         self,
-        survey: _Survey,
         capture: Capture,
-        buffers: Mapping[Shard, tuple[Block, MappedBuffer]],
+        buffers: Mapping[Shard, tuple[Copy, MappedBuffer]],
         small: dict[str, bytes],
         needed: bool,
         deadline: float,
     ) -> None:
         """Copies the blocks, and hands them to the store together with the `small` shards."""
-        weights, unchecked = survey.plan.weights, {}
-        for shard, (block, into) in buffers.items():
-            pairs = zip(block.tensors, self._copy(survey.live, block, into, deadline), strict=True)
-            unchecked[shard.name] = [(weights[index], copy) for index, copy in pairs if index in weights]
+        unchecked = {}
+        for shard, (each, into) in buffers.items():
+            pairs = zip(each.weights, self._copy(each, into, deadline), strict=True)
+            unchecked[shard.name] = [(weight, copy) for weight, copy in pairs if weight]
             if _is_small(shard):
                 small = {**small, shard.name: bytes(into.memory)}
         if self._was_written(capture.reading, deadline):
@@ -254,8 +253,7 @@ class Stager:
         shards, values = [], digest(b"".join(samples[: live.replicated]))
         for block in arrangement.blocks:
             if block.lasting:
-                content = repr([(sums[index], samples[index]) for index in block.tensors]).encode()
-                name = f"lasting-{block.form}-{digest(content)}"
+                name = block.as_lasting(sums, samples).name
             elif block.own:
                 name = f"{moment}-own-{block.form}-{digest(b''.join(samples[index] for index in block.tensors))}"
                 name += f"-of{self._link.rank}" * any(label(live.paths[index]) in own.large for index in block.tensors)
@@ -265,11 +263,11 @@ class Stager:
         return tuple(shards)
 
     def _take(
-        self, blocks: Mapping[Shard, Block], own: Own, needed: bool, deadline: float
+        self, blocks: Mapping[Shard, Copy], own: Own, needed: bool, deadline: float
     ) -> tuple[frozenset[str], dict[Shard, MappedBuffer]] | None:
         """What the store has already, and memory for the other shards. None if there is no such memory."""
         sizes = {shard.name: shard.size for shard in blocks if not _is_small(shard)}
-        lasting = [shard.name for shard, block in blocks.items() if block.lasting]
+        lasting = [shard.name for shard, each in blocks.items() if each.block.lasting]
         others = [shard.name for shard in (*filter(_is_small, blocks), *own.large.values()) if shard]
         deadline = _store_deadline(needed, deadline)
         found, given = self._store.take(sizes, lasting, others, deadline, fresh=needed, patient=needed)
@@ -286,8 +284,8 @@ class Stager:
                 return tuple(shard for shard in own.large.values() if shard and shard.name in taken[0])
         return ()
 
-    def _copy(self, live: LiveState, block: Block, into: MappedBuffer, deadline: float) -> list[Tensor]:
-        sources = [live.tensors[index] for index in block.tensors]
+    def _copy(self, what: Copy, into: MappedBuffer, deadline: float) -> list[Tensor]:
+        block, sources, _ = what
         if block.form not in into.views:  # Making a view takes as long as copying 50 KB.
             views = [_view(into, offset, like) for offset, like in zip(block.offsets, sources, strict=True)]
             into.views = {block.form: views}
@@ -298,6 +296,15 @@ class Stager:
         for known in (self._unchecked, self._uses):
             for name in list(known)[:-_REMEMBERED]:
                 known.pop(name, None)
+
+
+def _copies(survey: _Survey, shards: tuple[Shard, ...], parts: tuple[int, ...]) -> dict[Shard, Copy]:
+    tensors, (arrangement, _, weights) = survey.live.tensors, survey.plan
+    return {
+        shard: Copy(block, [tensors[index] for index in block.tensors], list(map(weights.get, block.tensors)))
+        for shard, block in zip(shards, arrangement.blocks, strict=False)
+        if block.part in parts
+    }
 
 
 def _is_small(shard: Shard) -> bool:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from raywatch.worker.objects.places import local
+
 _CHUNK = 1 << 18
 """Values at a time, so that the temporary tensors need no fresh memory."""
 
@@ -28,6 +30,7 @@ def undo_step(optimizer: Optimizer, settings: list[dict[str, Any]], skipped: Ite
         state = optimizer.state.get(parameter)
         if skip or not state:
             continue
+        parameter, state = local(parameter), {key: local(value) for key, value in state.items()}
         if "momentum_buffer" in state:
             parameter.add_(state["momentum_buffer"], alpha=float(group["lr"]))
         else:

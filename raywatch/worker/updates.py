@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raywatch.worker.objects.basic import TrackedModule
 from raywatch.worker.objects.group import Capture, Group
+from raywatch.worker.objects.places import local
 from raywatch.worker.write_watch import Reading
 
 
@@ -65,7 +66,7 @@ class Updates:
         shared = {id(tensor) for module in modules for tensor in module.watched()}
         # A parameter outside the modules is captured at the boundary, so its updated value would be missing.
         return all(
-            id(parameter) in shared if name in made else parameter.grad is None
+            id(local(parameter)) in shared if name in made else parameter.grad is None
             for name, optimizer in group.optimizers.items()
             for parameter in optimizer.parameters()
         )
@@ -76,7 +77,7 @@ class Updates:
         """Whether a tensor was written between the boundary and the last step, other than by its own optimizer."""
         before = boundary.reading
         for step in steps:
-            stepped = set(map(id, self._group.optimizers[step.name].parameters()))
+            stepped = {id(local(each)) for each in self._group.optimizers[step.name].parameters()}
             if not stepped.issuperset(map(id, step.reading.changed_since(before, to_host))):
                 return True
             before = step.reading

@@ -114,7 +114,7 @@ class TrackedRank(Rank):
             sent = (each for each in self._sent if each.key == request.key and not each.flaw and not request.updated)
             answer(next(sent, self._why))
         elif self._store():
-            copy = self._copy(at, request.parts, request.count, needed=True, updated=request.updated)
+            copy = self._copy(at, request.parts, request.deal.count, needed=True, updated=request.updated)
             self.worker.later(copy.seconds, end, copy)
         elif self.world.loop.now < deadline:
             self.worker.later(0.1, self._rescue, request, answer, deadline)

@@ -54,7 +54,7 @@ class Archive:
 
     async def commit(self, name: str, snapshot: Snapshot, listed: dict[str, dict]) -> Manifest:
         self.serial += 1
-        about = snapshot.position, snapshot.optimizers, self.config, listed, snapshot.metrics
+        about = snapshot.position, snapshot.optimizers, self.config, listed, snapshot.metrics, snapshot.workers
         manifest = Manifest(name, self.serial, *about)
         await self.off_loop(self.folders.commit, manifest)
         self.abandon_final()  # Also for an earlier step: a last checkpoint counts only while it is the newest.

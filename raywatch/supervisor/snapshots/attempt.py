@@ -8,8 +8,10 @@ from typing import Any
 from raywatch.checkpoint.plan import Inventory, is_complete
 from raywatch.checkpoint.snapshot import Key, Own, Position, Shard, Snapshot
 from raywatch.messages.snapshots import Save, Saved, Staged
+from raywatch.supervisor.snapshots.compare import DRIFT
 from raywatch.supervisor.snapshots.inventory import ShardInventory
 from raywatch.supervisor.snapshots.ranks import RankStates
+from raywatch.supervisor.snapshots.replicas import Proofs, Replicas
 from raywatch.supervisor.snapshots.rescue import Rescuer
 from raywatch.supervisor.snapshots.rounds import Round, Rounds
 from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, wait_for
@@ -24,6 +26,7 @@ class AttemptSnapshots:
         number: int,
         links: Sequence[RankLink],
         start: Snapshot | None,
+        proofs: Proofs,
         budget: float,
         inventory: ShardInventory,
         emit: Callable[..., None],
@@ -35,9 +38,10 @@ class AttemptSnapshots:
         self.nodes = {link.node for link in links}
         self.start = start.position if start else Position()
         self._inventory, self._deadlines, self._on_round = inventory, deadlines, on_round
-        self._on_stand_in = on_stand_in
-        self.rounds = Rounds(links, budget)
-        self._ranks = RankStates(links, start, inventory, emit, deadlines)
+        self._on_stand_in, self._emit = on_stand_in, emit
+        self.replicas = Replicas(len(links), start.apart if start else frozenset(), proofs, emit)
+        self.rounds = Rounds(links, budget, self.replicas)
+        self._ranks = RankStates(links, start, inventory, self.replicas, emit, deadlines)
         self._closing: list[Round] = []
         self._rescued: Round | None = None
         """The round that a rescue is closing."""
@@ -54,7 +58,7 @@ class AttemptSnapshots:
 
     @property
     def refused(self) -> bool:
-        """The ranks' states were found to differ."""
+        """The ranks were found to track different names."""
         return self._ranks.refusal is not None
 
     @property
@@ -68,8 +72,10 @@ class AttemptSnapshots:
         if not isinstance(message, Staged):
             self._ranks.receive(rank, message)
         elif (message.key, message.save) in self._released:
-            self.links[0].send(Saved(message.key))
+            self.links[rank].send(Saved(message.key))
         else:
+            if rank and message.save is Save.FINAL:  # Only rank 0 waits for the checkpoint.
+                self.links[rank].send(Saved(message.key))
             self._inventory.add(self.links[rank].node, message.held)
             self.close_later(self.rounds.add(rank, message))
 
@@ -123,7 +129,7 @@ class AttemptSnapshots:
             inexact = not clean and any(rescuer.standings[rank].inexact for rank in ranks)
             if inexact and (key[0] - max(safe()[0], 0)) * step_s <= self._deadlines.exact_s:
                 continue
-            if staged := await rescuer.stage(key, not clean, ranks, self.rounds.deal):
+            if staged := await rescuer.stage(key, not clean, ranks, self.rounds.deal, self.replicas):
                 for rank, share in staged.shares.items():
                     self._inventory.add(self.links[rank].node, share.held)
                 if snapshot := await self._close_rescued(staged, rescuer):
@@ -145,7 +151,7 @@ class AttemptSnapshots:
 
     def _choose(self, each: Round, owns: dict[int, Own], view: Inventory) -> Snapshot | None:
         """The first complete description. One from another node stands in for it until its layout has a mirror."""
-        whole = (replace(found, ranks=owns) for found in each.candidates())
+        whole = (replace(found, ranks=owns) for found in each.candidates(view))
         complete = [found for found in whole if is_complete(found.shards, view)]
         if other := next((found for found in complete if found.layout != complete[0].layout), None):
             self._on_stand_in(self, other)
@@ -162,6 +168,8 @@ class AttemptSnapshots:
 
     async def _close(self, each: Round) -> Snapshot | None:
         snapshot = None
+        if len({share.apart for share in each.shares.values()}) == 1:
+            self.replicas.compare(each.key[0], each.presumed)
         if candidates := list(each.candidates()):
             given = {rank: share.own for rank, share in each.shares.items()}
             if owns := await self._ranks.while_training(candidates[0].position, given, lambda: not self.trains):
@@ -170,6 +178,15 @@ class AttemptSnapshots:
                 snapshot = self._choose(each, owns, view)
         elif each.shows_drift(self.rounds.deal):
             self.rounds.deal_whole()
+            if self.replicas.teams:
+                message = f"replicas of the sharded state have drifted apart by step {each.key[0]:,}. {DRIFT}"
+                self._emit("warning", key="drift", message=message)
+        elif each.save is Save.BEST and not each.flaw:
+            message = (
+                f"the best weights, of step {each.key[0]:,}, were not saved, since not every rank gave its share. "
+                f"With sharded state, report the score on every rank"
+            )
+            self._emit("warning", key="best", message=message)
         if each.save is Save.FINAL:
             finite = all(share.finite for share in each.shares.values())
             self.final = snapshot or (each.flaw or self._ranks.refusal or "its node was lost" if finite else None)

@@ -1,59 +1,36 @@
 """Compares the ranks' fingerprints of one boundary."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from raywatch.checkpoint.snapshot import EARLY_STEPS
 from raywatch.messages.snapshots import Sample, Weights
 
-_STRUCTURE = "its tensors' names or shapes"
-_REFUSED = (
-    "raywatch.track keeps one copy of each module and optimizer, so it cannot track this run, and has overwritten "
-    "nothing. If the ranks are meant to train one model, wrap it with ray.train.torch.prepare_model before building "
-    "the optimizer, and update an averaged model on every rank. If they are meant to differ, leave out track(), and "
-    "save with ray.train.report"
+DRIFT = (
+    "Checkpoints hold rank 0's weights, and after a fault all ranks go on with one rank's. Look for steps under "
+    "no_sync(), or weights changed on one rank"
 )
 
 
-class Difference(NamedTuple):
-    message: str
-    fatal: bool
-
-
-def find_difference(samples: dict[int, Sample], drifted: bool) -> Difference | None:
-    """`drifted`: the user has been told that the replicas drift, and all else follows from that."""
-    first, step = samples[0], samples[0].key[0]
+def find_refusal(samples: dict[int, Sample]) -> str | None:
     for rank, sample in sorted(samples.items()):
-        if set(sample.tracked) != set(first.tracked):
-            names = ", ".join(sorted(set(sample.tracked) ^ set(first.tracked)))
-            return Difference(
-                f"Only one of ranks 0 and {rank} tracks {names}. Track the same names on every rank", True
-            )
-    if drifted:
-        return None
-    under_ddp = any(weights.role == "ddp" for weights in first.weights.values())
-    roles = ("ddp", "trained", "module", "optimizer")
-    for name, weights in sorted(first.weights.items(), key=lambda item: roles.index(item[1].role)):
+        if names := set(sample.tracked) ^ set(samples[0].tracked):
+            listed = ", ".join(sorted(names))
+            return f"Only one of ranks 0 and {rank} tracks {listed}. Track the same names on every rank"
+    return None
+
+
+def find_drift(samples: dict[int, Sample]) -> str | None:
+    for name, weights in samples[0].weights.items():
         for rank, sample in sorted(samples.items()):
             if name in sample.weights and (what := _what_differs(weights, sample.weights[name])):
-                where = f"{name} ({what}) differs between ranks 0 and {rank} at step {step:,}"
-                # Under a small learning rate, an optimizer's moments show a drift before the weights do.
-                drifts = weights.role == "ddp" or (weights.role == "optimizer" and under_ddp and what != _STRUCTURE)
-                if weights.role == "module" or (not drifts and step <= EARLY_STEPS):
-                    return Difference(f"{where}. {_REFUSED}", True)
-                message = (
-                    f"the ranks have drifted apart: {where}. Checkpoints hold rank 0's weights, and after a fault all "
-                    f"ranks go on with one rank's. Look for steps under no_sync(), or weights changed on one rank"
-                )
-                return Difference(message, False)
+                where = f"{name} ({what}) differs between ranks 0 and {rank} at step {sample.key[0]:,}"
+                return f"the ranks have drifted apart: {where}. {DRIFT}"
     return None
 
 
 def _what_differs(one: Weights, other: Weights) -> str | None:
     if one.structure != other.structure:
-        return _STRUCTURE
-    # GPUs of different kinds round differently, which is no reason to stop a run.
+        return "its tensors' names or shapes"
+    # GPUs of different kinds round differently, which is no drift.
     with np.errstate(invalid="ignore", over="ignore"):
         scale = np.maximum(np.abs(one.rows), np.maximum(one.rows[:, :1], other.rows[:, :1]))
         apart = (np.abs(one.rows - other.rows) > one.tolerances[:, None] * scale + 1e-12).any(axis=1)

@@ -12,13 +12,14 @@ from raywatch.checkpoint.plan import RestorePlan, is_complete
 from raywatch.checkpoint.snapshot import Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.link import KnownFault
-from raywatch.messages.snapshots import Hello, LoopEnded, Restored, Resume, Save, SaveEvery, Say
+from raywatch.messages.snapshots import Hello, LoopEnded, Need, Restored, Resume, Save, SaveEvery, Say
 from raywatch.messages.stores import Stores
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.attempt import AttemptSnapshots
 from raywatch.supervisor.snapshots.inventory import Places, ShardInventory
 from raywatch.supervisor.snapshots.kept import KeptSnapshots
 from raywatch.supervisor.snapshots.notes import Notes
+from raywatch.supervisor.snapshots.replicas import Proofs
 from raywatch.supervisor.snapshots.rescue import NOBODY
 from raywatch.supervisor.snapshots.restore import Restorer
 from raywatch.supervisor.snapshots.rounds import Round
@@ -63,6 +64,7 @@ class Snapshots:
         self._timer = SaveTimer(self._archive, self._kept, self.writer)
         self._restorer = Restorer(self._archive, self._inventory, self._kept, self.writer, deadlines)
         self._notes = Notes(emit)
+        self._proofs: Proofs = set()
         self._attempt: AttemptSnapshots | None = None
         self._ending = False
         """`finish` or `close` does all the writing from now on."""
@@ -76,14 +78,25 @@ class Snapshots:
         return self._attempt.start.step if self._attempt else 0
 
     @property
+    def workers(self) -> int | None:
+        """The only number of workers that can go on from the run's state, if there is one."""
+        return self._restorer.workers
+
+    async def look_ahead(self) -> None:
+        """Learns `workers` from storage, before the first attempt. That attempt meets any error again."""
+        with contextlib.suppress(Exception):
+            await self._restorer.look_ahead()
+
+    @property
     def leave_s(self) -> float:
         """How long it takes to rescue the state, and to get it off the nodes that are leaving."""
         if self._attempt is None:
             return 0.0
         rounds, places = self._attempt.rounds, self._inventory.places()
-        size = sum(rounds.sizes)
+        size = max(sum(rounds.sizes), rounds.sharded_bytes)
         copy_s = 2 * (rounds.pause_s or size / 1e9)
-        if self._attempt.nodes - places.leaving:  # A replica stays, and can copy all of it.
+        staying = [rank for rank, link in enumerate(self._attempt.links) if link.node not in places.leaving]
+        if staying and not self._attempt.replicas.lost(staying):  # A replica stays, and can copy all of it.
             return copy_s * min(rounds.deal.count, 2)
         if places.seated - places.leaving:
             return copy_s + 1.5 * size / self._inventory.bytes_per_s
@@ -129,6 +142,8 @@ class Snapshots:
                 self.global_batch_size = global_batch_size or self.global_batch_size
             case SaveEvery(seconds):
                 self._timer.set_interval(seconds)
+            case Need(shards) if attempt.trains:
+                self._restorer.deliver_more(attempt.links[rank].node, shards)
             case LoopEnded():
                 self._timer.loop_ended()
             case Say(text, None):
@@ -139,7 +154,7 @@ class Snapshots:
                 self._emit("warning", key=key, message=text)
         if not attempt.over:
             attempt.receive(rank, message)
-        if attempt.refused:  # Nobody knows since when they differ, so no snapshot of this attempt can be trusted.
+        if attempt.refused:
             self._kept.forget_after(attempt.start.key)
 
     def tick(self, step: int, step_s: float | None) -> None:
@@ -279,7 +294,7 @@ class Snapshots:
         start = plan.snapshot if plan else None
         self._ending = False
         parts = self._budget, self._inventory, self._emit, self._deadlines, self._on_round, self._on_stand_in
-        before, self._attempt = self._attempt, AttemptSnapshots(number, ranks, start, *parts)
+        before, self._attempt = self._attempt, AttemptSnapshots(number, ranks, start, self._proofs, *parts)
         if before is not None:
             self._attempt.rounds.learn_from(before.rounds)
         if start is None:

@@ -69,12 +69,17 @@ class ShardInventory:
 
     def keep(self, wanted: set[str]) -> None:
         """Drops every other shard that has been reported."""
-        if surplus := self._reported - wanted:
-            self._reported -= surplus
-            for node, names in self._held.items():
-                if here := sorted(names & surplus):
-                    names -= surplus
-                    self._link(node).drop(here)
+        self._drop(self._reported - wanted)
+
+    def forget(self, shards: Iterable[Shard]) -> None:
+        self._drop({shard.name for shard in shards})
+
+    def _drop(self, surplus: set[str]) -> None:
+        self._reported -= surplus
+        for node, names in self._held.items() if surplus else ():
+            if here := sorted(names & surplus):
+                names -= surplus
+                self._link(node).drop(here)
 
     async def sweep(self, used: Collection[str], wanted: set[str], next_used: Collection[str]) -> None:
         """Frees what the last attempt's workers never reported, before the next attempt's workers come."""

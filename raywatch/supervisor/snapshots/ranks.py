@@ -3,12 +3,14 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raywatch.checkpoint.snapshot import Key, Older, Own, Position, Shard, Snapshot
 from raywatch.messages.snapshots import Compared, GiveOwn, Hello, Sample
-from raywatch.supervisor.snapshots.compare import alike_tensors, find_difference
+from raywatch.supervisor.snapshots.compare import alike_tensors, find_drift, find_refusal
 from raywatch.supervisor.snapshots.inventory import ShardInventory
+from raywatch.supervisor.snapshots.replicas import Replicas
 from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, answers, now, wait_for
 from raywatch.supervisor.timing import start_task
 
@@ -23,11 +25,12 @@ class RankStates:
         links: Sequence[RankLink],
         start: Snapshot | None,
         inventory: ShardInventory,
+        replicas: Replicas,
         emit: Callable[..., None],
         deadlines: Deadlines,
     ) -> None:
         self._links, self._inventory, self._emit, self._deadlines = links, inventory, emit, deadlines
-        self._world_size = len(links)
+        self._world_size, self._replicas = len(links), replicas
         self._saved = _as_started(start, len(links))
         """Each rank's own state as it was in the last snapshot, large tensors included."""
         self._rounds: dict[Key, dict[int, Own]] = {}
@@ -46,6 +49,8 @@ class RankStates:
     def receive(self, rank: int, message: Any) -> None:
         if isinstance(message, Hello):
             self._hellos[rank].append(message)
+            if message.teams is not None:
+                self._replicas.hear(rank, message.teams)
         elif isinstance(message, Sample):
             self._take_sample(rank, message)
 
@@ -94,15 +99,17 @@ class RankStates:
         }
         for key in sorted(self._rounds)[:-_MOST_ROUNDS]:
             del self._rounds[key]
-        if self.refusal is None and (difference := find_difference(samples, self._drifted)):
-            if difference.fatal:
-                self.refusal = difference.message
-            else:
+        self.refusal = self.refusal or find_refusal(samples)
+        if self.refusal is None and len({each.apart for each in samples.values()}) == 1:
+            presumed = {rank: each.presumed for rank, each in sorted(samples.items()) if each.presumed is not None}
+            self._replicas.compare(sample.key[0], presumed)
+            judged = {rank: _without(each, self._replicas.apart) for rank, each in samples.items()}
+            if not self._drifted and (drift := find_drift(judged)):
                 self._drifted = True
-                self._emit("warning", key="drift", message=difference.message)
+                self._emit("warning", key="drift", message=drift)
         for rank, each in samples.items():
-            if each.waits or each.checksums or self.refusal:
-                self._links[rank].send(Compared(sample.key, alike, self.refusal))
+            if each.waits or each.checksums or self.refusal or each.apart != self._replicas.apart:
+                self._links[rank].send(Compared(sample.key, alike, self.refusal, self._replicas.apart))
 
     async def _complete(self, key: Key, given: dict[int, Own]) -> dict[int, Own]:
         """Every rank's own state: as it gave it, as it left it on its node, or as it last sent it here."""
@@ -153,6 +160,12 @@ class RankStates:
     def _patience_s(self) -> float:
         sizes = (sum(shard.size for shard in own.large.values() if shard) for own in self._saved.values())
         return self._deadlines.store_s + max(sizes, default=0) / self._deadlines.copy_bytes_per_s
+
+
+def _without(sample: Sample, names: frozenset[str]) -> Sample:
+    if not names:
+        return sample
+    return replace(sample, weights={name: each for name, each in sample.weights.items() if name not in names})
 
 
 def _is_exact(own: Own) -> bool:

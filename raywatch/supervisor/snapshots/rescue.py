@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from raywatch.checkpoint.plan import deal_again
+from raywatch.checkpoint.plan import deal_again, deal_parts
 from raywatch.checkpoint.snapshot import Deal, Key
 from raywatch.messages.snapshots import Halt, Stage, Staged, Standing
+from raywatch.supervisor.snapshots.replicas import Replicas
 from raywatch.supervisor.snapshots.rounds import Round
 from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, answers, now, wait_for
 
 NOBODY = "no healthy worker was left to take the state from"
+_UNPROVEN = "weights outside DDP had begun to change, and were not yet known to be the same on all ranks"
 _TRIES = 3
 """The one deadline of a rescue leaves time for this many copies, one after the other."""
 
@@ -63,12 +65,17 @@ class Rescuer:
                 found.setdefault(key, []).append(rank)
         return sorted(found.items(), reverse=True)
 
-    async def stage(self, key: Key, updated: bool, ranks: list[int], deal: Deal) -> Round | None:
+    async def stage(self, key: Key, updated: bool, ranks: list[int], deal: Deal, replicas: Replicas) -> Round | None:
         """The ranks copy side by side. Where one fails, the others take over its parts."""
-        staged, nodes = Round(key), [link.node for link in self._links]
+        staged, nodes = Round(key, replicas), [link.node for link in self._links]
         hands = deal_again(deal, nodes, ranks)
         while hands and (left_s := min(self._copy_s, self._deadline - now())) > 0:
-            requests = {rank: Stage(key, updated, hand, deal.count, 0.8 * left_s) for rank, hand in hands.items()}
+            if lost := replicas.lost(hands):
+                # If every rank is there, it is more telling why one of them has nothing to give.
+                self.why = (self.why if len(self._healthy()) == len(nodes) else "") or lost
+                break
+            rest = deal, 0.8 * left_s, tuple(hands)
+            requests = {rank: Stage(key, updated, hand, *rest) for rank, hand in hands.items()}
             futures = {rank: self._links[rank].send(request) for rank, request in requests.items()}
             await self._collect(futures, staged, now() + left_s)
             if any(staged.candidates()):
@@ -77,6 +84,13 @@ class Rescuer:
                 break
             given = answers(futures)
             failed = [rank for rank in hands if not isinstance(given.get(rank), Staged) or given[rank].flaw]
+            if not failed and not staged.is_uniform:
+                self.why = _UNPROVEN
+                break
+            if not failed and replicas.teams and not deal.whole:  # Replicas of a shard have drifted apart.
+                deal = deal_parts(nodes, whole=True)
+                hands = deal_again(deal, nodes, ranks)
+                continue
             if not failed and len(hands) > 1:  # The ranks have drifted apart, so one of them must copy it all.
                 hands = deal_again(deal, nodes, ranks[:1])
                 continue

@@ -1,11 +1,12 @@
 """Chooses what an attempt starts from, and sees to it that its shards reach the attempt's nodes."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
 from raywatch.checkpoint.folders import Manifest
-from raywatch.checkpoint.plan import RestorePlan, find_holders, plan_restore
-from raywatch.checkpoint.snapshot import Key, Position, Snapshot
+from raywatch.checkpoint.plan import RestorePlan, find_holders, find_needs, plan_reads, plan_restore
+from raywatch.checkpoint.snapshot import Key, Position, Shard, Snapshot
 from raywatch.diagnose.causes import Cause
 from raywatch.messages.link import KnownFault
 from raywatch.messages.stores import StoreLost
@@ -15,6 +16,7 @@ from raywatch.supervisor.snapshots.inventory import ShardInventory
 from raywatch.supervisor.snapshots.kept import KeptSnapshots
 from raywatch.supervisor.snapshots.waiting import Deadlines
 from raywatch.supervisor.snapshots.writer import CheckpointWriter
+from raywatch.supervisor.timing import start_task
 
 
 class Restorer:
@@ -28,9 +30,20 @@ class Restorer:
     ) -> None:
         self._archive, self._inventory, self._kept = archive, inventory, kept
         self._writer, self._deadlines = writer, deadlines
-        self._restoring: tuple[AttemptSnapshots, Snapshot] | None = None
-        """An attempt and what it starts from, until it has taken a step."""
+        self._restoring: tuple[AttemptSnapshots, dict[str, list[Shard]]] | None = None
+        """An attempt and what each of its nodes needs, until it has taken a step."""
+        self._stored_workers: int | None = None
         inventory.on_restart = self._deliver_again
+
+    @property
+    def workers(self) -> int | None:
+        if self._kept.all:
+            return self._kept.all[-1].workers
+        return self._archive.newest.workers if self._archive.newest else self._stored_workers
+
+    async def look_ahead(self) -> None:
+        manifests = await self._archive.off_loop(self._archive.folders.manifests, lambda *_: None)
+        self._stored_workers = manifests[0].workers if manifests else None
 
     def plan(self, nodes: Sequence[str] = ()) -> RestorePlan | None:
         """From the stores alone."""
@@ -52,6 +65,7 @@ class Restorer:
             await self._writer.flush()
             plan = self.plan(nodes)
         if plan is not None:
+            _require_count(plan.snapshot.workers, plan.snapshot.position, nodes)
             if not (self._restoring and self._inventory.fetch_failed and plan.fetches):
                 return plan, None
             # The last start's shards did not arrive. Nodes that cannot reach each other may both reach storage.
@@ -59,18 +73,25 @@ class Restorer:
             stored = self._archive.newest
             if stored is None or (stored.position.key, False) != plan.snapshot.moment:
                 return plan, None
-        if (chosen := await self._archive.choose(partial(self._load, nodes[0]))) is None:
+        if (chosen := await self._archive.choose(partial(self._load, nodes))) is None:
             return plan, None
         manifest, loaded = chosen
-        self._inventory.add(nodes[0], loaded.shards)
         snapshots = [plan.snapshot, loaded] if plan else [loaded]
         return plan_restore(snapshots, self._inventory.view(also=nodes), nodes), manifest
 
     def deliver(self, attempt: AttemptSnapshots, plan: RestorePlan | None) -> None:
         """Nobody waits for it here: the workers do, once their function has set up."""
-        self._restoring, self._inventory.fetch_failed = (attempt, plan.snapshot) if plan else None, False
+        self._restoring, self._inventory.fetch_failed = None, False
         if plan is not None:
+            self._restoring = attempt, find_needs(plan.snapshot, [link.node for link in attempt.links])
             self._kept.deliver(plan.fetches)
+
+    def deliver_more(self, node: str, shards: Sequence[Shard]) -> None:
+        """A worker has found that its chunks lie in these."""
+        needs = self._restoring[1][node] if self._restoring else []
+        new = [shard for shard in shards if shard not in needs]
+        needs += new
+        self._fetch(node, new)
 
     def tick(self, under_way: bool) -> None:
         if under_way:
@@ -79,21 +100,45 @@ class Restorer:
             for node in sorted(self._restoring[0].nodes):
                 self._deliver_again(node)
 
-    async def _load(self, node: str, manifest: Manifest) -> Snapshot:
-        storage, folder = self._archive.storage, self._archive.folders.path(manifest.name)
-        timeout_s = self._deadlines.for_storage(manifest.size)
+    async def _load(self, nodes: Sequence[str], manifest: Manifest) -> Snapshot:
+        """One node reads what all need, and then each a share of the sharded state."""
+        _require_count(manifest.workers, manifest.position, nodes)
+        where = self._archive.storage, self._archive.folders.path(manifest.name), manifest
+        call, timeout_s = self._inventory.call, self._deadlines.for_storage(manifest.size)
+
+        async def read(node: str, shards: list[Shard]) -> None:
+            await call(node, lambda store: store.load_data(*where, shards), timeout_s)
+            self._inventory.add(node, shards)
+
         try:
-            return await self._inventory.call(node, lambda store: store.load(storage, folder, manifest), timeout_s)
+            snapshot = await call(nodes[0], lambda store: store.load(*where), timeout_s)
+            reads = plan_reads(snapshot, nodes)
+            self._inventory.add(nodes[0], set(snapshot.shards).difference(*reads.values()))
+            results = await asyncio.gather(*map(start_task, map(read, reads, reads.values())), return_exceptions=True)
+            if failure := next((each for each in results if each is not None), None):
+                self._inventory.forget(set(snapshot.shards).difference(*(each.shards for each in self._kept.all)))
+                raise failure
+            return snapshot
         except StoreLost as error:
-            message = f"the state of step {manifest.position.step:,} did not reach rank 0's node: {error}"
+            message = f"the state of step {manifest.position.step:,} did not reach the workers' nodes: {error}"
             raise KnownFault(message, Cause.NETWORK, lasting=False) from None
 
     def _deliver_again(self, node: str) -> None:
         """A worker may be waiting for what its store lacks. A shard that no other node has fails it at once."""
-        if self._restoring is None:
-            return
-        attempt, snapshot = self._restoring
-        if attempt.trains and node in attempt.nodes:
-            holders = find_holders(snapshot.shards, self._inventory.view())
-            if lacking := {shard: nodes for shard, nodes in holders.items() if node not in nodes}:
-                self._kept.deliver({node: lacking})
+        if self._restoring is not None and self._restoring[0].trains:
+            self._fetch(node, self._restoring[1].get(node, ()))
+
+    def _fetch(self, node: str, shards: Iterable[Shard]) -> None:
+        holders = find_holders(shards, self._inventory.view())
+        if lacking := {shard: nodes for shard, nodes in holders.items() if node not in nodes}:
+            self._kept.deliver({node: lacking})
+
+
+def _require_count(workers: int | None, position: Position, nodes: Sequence[str]) -> None:
+    if workers not in (None, len(nodes)):
+        raise KnownFault(
+            f"This run's state (step {position.step:,}) differs from rank to rank in a way that cannot be split anew, "
+            f"so it needs {workers} workers, and the run has {len(nodes)}. Nothing was overwritten. Ask for {workers} "
+            f"workers, or give the run another name with RunConfig(name=...)",
+            Cause.USER_ERROR,
+        )

@@ -1,14 +1,16 @@
 """Gathers the ranks' shares of each snapshot, and works out how often they should take one."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from raywatch.checkpoint.plan import deal_parts
+from raywatch.checkpoint.plan import Inventory, assemble, deal_parts, is_complete
 from raywatch.checkpoint.snapshot import Deal, Key, Shard, Snapshot, stride_for
-from raywatch.messages.snapshots import Save, Schedule, Staged
+from raywatch.messages.snapshots import Presumptions, Save, Schedule, Staged
+from raywatch.supervisor.snapshots.replicas import Replicas
 from raywatch.supervisor.snapshots.waiting import RankLink, now
 
-_LATE_S, _REPEAT_EVERY_S, _URGENT_S = 1.0, 5.0, 0.5
+_LATE_S, _REPEAT_EVERY_S, _URGENT_S, _BEST_S = 1.0, 5.0, 0.5, 30.0
 _MESSAGES_S = 0.01
 """What one snapshot's messages cost the machines that train."""
 _MESSAGES_PER_S, _MESSAGE_BYTES_PER_S = 100, 5e6
@@ -20,6 +22,7 @@ class Round:
     """One snapshot, as far as the ranks have reported it."""
 
     key: Key
+    replicas: Replicas
     shares: dict[int, Staged] = field(default_factory=dict)
     passed_at: float | None = None
     """When training was first seen to be well past it."""
@@ -36,26 +39,49 @@ class Round:
     def shards(self) -> set[Shard]:
         return {shard for share in self.shares.values() for shard in share.held}
 
-    def candidates(self) -> Iterator[Snapshot]:
-        """The descriptions whose shards have all been copied, rank 0's first."""
-        shards = self.shards
-        if all(share.finite for share in self.shares.values()):
-            described = (share.snapshot for _, share in sorted(self.shares.items()) if share.snapshot)
-            yield from (each for each in described if shards.issuperset(each.shards))
+    @property
+    def presumed(self) -> dict[int, Presumptions]:
+        return {rank: share.presumed for rank, share in sorted(self.shares.items()) if share.presumed is not None}
+
+    @property
+    def is_uniform(self) -> bool:
+        """The ranks agree on what is kept apart, and what they take for replicas is alike."""
+        return len({share.apart for share in self.shares.values()}) == 1 and self.replicas.are_alike(self.presumed)
+
+    def candidates(self, view: Inventory | None = None) -> Iterator[Snapshot]:
+        """The descriptions whose shards have all been copied, rank 0's first. Their portions are in `view`."""
+        shards, shares = self.shards, [share for _, share in sorted(self.shares.items())]
+        described = [each.snapshot for each in shares if each.snapshot and shards.issuperset(each.snapshot.shards)]
+        if not described or not all(share.finite for share in shares) or not self.is_uniform:
+            return
+        if not any(each.sharded for each in described):
+            yield from described
+            return
+        portions = [each for share in shares for each in share.portions]
+        if view is not None:
+            portions = [each for each in portions if is_complete((each.layout, *each.shards), view)]
+        chosen = None if self.replicas.lost(self.shares) else assemble(portions, self.replicas.teams)
+        if chosen is not None:
+            yield from (replace(each, portions=chosen) for each in described)
 
     def shows_drift(self, deal: Deal) -> bool:
         """Every rank has copied its hand, and yet the parts do not fit together."""
-        copiers = [self.shares.get(rank) for rank, hand in enumerate(deal.hands) if hand]
-        return all(each and each.held and each.finite for each in copiers) and not any(self.candidates())
+        sharded = any(share.teams for share in self.shares.values())
+        copiers = [self.shares.get(rank) for rank, hand in enumerate(deal.hands) if hand or sharded]
+        copied = all(each and each.held and each.finite for each in copiers)
+        return copied and self.is_uniform and not any(self.candidates())
 
 
 class Rounds:
     """For one attempt."""
 
-    def __init__(self, links: Sequence[RankLink], budget: float) -> None:
-        self._links, self._budget = links, budget
+    def __init__(self, links: Sequence[RankLink], budget: float, replicas: Replicas) -> None:
+        self._links, self._budget, self._replicas = links, budget, replicas
         self._open: dict[Key, Round] = {}
-        self._alone: set[tuple[Key, Save]] = set()
+        self._awaited: dict[tuple[Key, Save], float] = {}
+        """Since when rank 0 has been waiting for each of these."""
+        self._sharded_bytes: dict[int, int] = {}
+        """What each rank's portions take."""
         self.deal = deal_parts([link.node for link in links])
         self.sizes: tuple[int, ...] = ()
         self.pause_s = 0.0
@@ -67,17 +93,30 @@ class Rounds:
     def shards(self) -> set[Shard]:
         return {shard for each in self._open.values() for shard in each.shards}
 
+    @property
+    def sharded_bytes(self) -> int:
+        """The portions of the node that has most."""
+        by_node = Counter[str]()
+        for rank, size in self._sharded_bytes.items():
+            by_node[self._links[rank].node] += size
+        return max(by_node.values(), default=0)
+
     def add(self, rank: int, share: Staged) -> list[Round]:
         """Returns the rounds that no more shares will come for, the oldest first."""
         self.sizes, self._own_bytes = share.sizes or self.sizes, len(share.own.state or b"")
-        if share.save in (Save.BEST, Save.FINAL):
-            if (share.key, share.save) in self._alone:
+        if share.teams:
+            self._replicas.hear(rank, share.teams)
+        if share.portions:
+            self._sharded_bytes[rank] = sum(shard.size for each in share.portions for shard in each.shards)
+        if share.save in (Save.BEST, Save.FINAL) and rank == 0:
+            if (share.key, share.save) in self._awaited:
                 return []
-            self._alone.add((share.key, share.save))
-            return [Round(share.key, {rank: share})]
-        shares = self._open.setdefault(share.key, Round(share.key)).shares
+            self._awaited[share.key, share.save] = now()
+            if not share.teams:
+                return [Round(share.key, self._replicas, {rank: share})]
+        shares = self._open.setdefault(share.key, Round(share.key, self._replicas)).shares
         before = shares.get(rank)
-        if before is None or share.held or not before.held:
+        if before is None or (before.save is not Save.BEST and (share.held or not before.held)):
             shares[rank] = replace(share, save=share.save or (before.save if before else None))
         if len(shares) < len(self._links):
             return []
@@ -87,7 +126,9 @@ class Rounds:
     def take_late(self, step: int) -> list[Round]:
         """The rounds that training has left behind, because a rank missed the schedule or its message was lost."""
         for each in self._open.values():
-            if each.passed_at is None and step > each.key[0] + 2:
+            # Rank 0 holds training up for a best score, which the others may not have reported.
+            given_up = now() - self._awaited.get((each.key, Save.BEST), now()) > _BEST_S + 10 * self.pause_s
+            if each.passed_at is None and (step > each.key[0] + 2 or given_up):
                 each.passed_at = now()
         late = [key for key, each in self._open.items() if now() - (each.passed_at or now()) > _LATE_S]
         return [self._open.pop(key) for key in sorted(late)]
@@ -98,6 +139,7 @@ class Rounds:
     def learn_from(self, earlier: "Rounds") -> None:
         """A notice may come before this attempt has measured anything."""
         self.sizes, self.pause_s = earlier.sizes, earlier.pause_s
+        self._sharded_bytes = {rank: size for rank, size in earlier._sharded_bytes.items() if rank < len(self._links)}
 
     def deal_whole(self) -> None:
         self.deal = deal_parts([link.node for link in self._links], whole=True)
@@ -112,8 +154,8 @@ class Rounds:
         told = self._told
         if urgent and told.urgent:
             stride = told.stride
-        if (stride, self.deal, urgent) != (told.stride, told.deal, told.urgent):
-            self._told = Schedule(told.number + 1, stride, self.deal, urgent)
+        if (wanted := Schedule(told.number, stride, self.deal, urgent, self._replicas.apart)) != told:
+            self._told = replace(wanted, number=told.number + 1)
         elif now() - self._told_at < _REPEAT_EVERY_S:
             return
         self._told_at = now()

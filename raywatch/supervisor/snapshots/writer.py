@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from raywatch.checkpoint.folders import RANKS, Manifest
+from raywatch.checkpoint.contents import list_files
+from raywatch.checkpoint.folders import Manifest
 from raywatch.checkpoint.plan import find_holders, is_complete
 from raywatch.checkpoint.snapshot import Key, Shard, Snapshot
 from raywatch.messages.stores import StoreLink, StoreLost
@@ -150,20 +152,28 @@ class CheckpointWriter:
         sources, folder = find_holders(snapshot.shards, view), archive.folders.path(name)
         if not is_complete(snapshot.shards, view):
             raise StoreLost("the nodes that held it were lost")
-        held = {node: sum(shard.size for shard, nodes in sources.items() if node in nodes) for node in view}
-        # A node that holds much of the state need fetch little.
-        best = [node for node in view if 2 * held[node] >= max(held.values())]
-        writers = [on] if on else [node for node in best if node not in leaving] or best
-        names = [*(f"{each}.pt" for each in sorted(snapshot.objects, key=lambda each: -snapshot.objects[each])), RANKS]
         timeout_s = self._deadlines.for_storage(sum(shard.size for shard in sources))
+        writers = Counter[str]()
 
-        async def write(node: str, file: str) -> dict:
+        def choose(shards: tuple[Shard, ...]) -> str:
+            held = Counter[str]()
+            for shard in shards:
+                held.update(dict.fromkeys(sources[shard], shard.size))
+            # A node that holds much of what goes into the file need fetch little.
+            most = max(held.values())
+            best = [node for node in view if node in held and 2 * held[node] >= most]
+            node = on or min(best, key=lambda node: (node in leaving, writers[node]))
+            writers[node] += 1
+            return node
+
+        async def write(node: str, file: str, part: Snapshot) -> dict:
             async def request(store: StoreLink) -> dict:
-                return await store.write(snapshot, sources, archive.storage, folder, file)
+                return await store.write(part, {x: sources[x] for x in part.shards}, archive.storage, folder, file)
 
             return await self._inventory.call(node, request, timeout_s)
 
-        tasks = {file: start_task(write(writers[turn % len(writers)], file)) for turn, file in enumerate(names)}
+        listed = list_files(snapshot).items()
+        tasks = {file: start_task(write(choose(part.shards), file, part)) for file, part in listed}
         self._writing_on = set(writers).union(*sources.values())
         try:
             await asyncio.wait(tasks.values())  # All, or a file could appear in a folder that has been deleted.

@@ -5,13 +5,24 @@ share: parameters and optimizer tensors. Those stay where they are until a check
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from raywatch.checkpoint.snapshot import Team
 from raywatch.checkpoint.tensors import is_dense
+from raywatch.worker.objects.places import EVERYONE, UNKNOWN, Places
 from raywatch.worker.objects.refill import refill
+
+_WRAPPED = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+
+
+class Presumable(NamedTuple):
+    """What some ranks are taken to hold alike, though no structure says so."""
+
+    structure: list[Any]
+    tensors: list[Tensor]
 
 
 class TrackedObject:
@@ -39,6 +50,13 @@ class TrackedObject:
     def watched(self) -> list[Tensor]:
         """The shared tensors that a loop might write outside an optimizer's step."""
         return []
+
+    def presumed(self) -> dict[Team, Presumable]:
+        return {}
+
+    def replicas(self) -> Iterator[tuple[str, Any]]:
+        """The weights that DDP keeps alike on all ranks."""
+        return iter(())
 
     def complete(self, own: Any, shared: Any) -> Any:
         """The state as `<name>.pt` has it."""
@@ -72,13 +90,14 @@ class TrackedDict(TrackedObject):
 class TrackedModule(TrackedObject):
     changes_in_step = True
 
-    def __init__(self, target: nn.Module) -> None:
+    def __init__(self, target: nn.Module, places: Places) -> None:
         super().__init__(target)
+        self.places = places
         self.refresh()
 
     def refresh(self) -> None:
         # state_dict() is too slow to call at every step, so remember where its entries live.
-        entries = self.current()
+        entries = self.entries()
         homes = {
             id(buffer): (module._buffers, name)
             for module in self.target.modules()
@@ -93,13 +112,16 @@ class TrackedModule(TrackedObject):
         self._buffers = {key: homes[id(value)] for key, value in entries.items() if id(value) in homes}
         self._only_tensors = len(self._keys) == len(self._parameters) + len(self._buffers)
 
-    def current(self) -> dict[str, Any]:
+    def current(self) -> Any:
+        return self.entries()
+
+    def entries(self) -> dict[str, Any]:
         return {self._bare(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
 
     def own(self) -> Any:
         if self._only_tensors:
             return {key: home[name] for key, (home, name) in self._buffers.items()} if self._buffers else {}
-        return {key: value for key, value in self.current().items() if key not in self._parameters}
+        return {key: value for key, value in self.entries().items() if key not in self._parameters}
 
     def shared(self) -> Any:
         return self._parameters
@@ -114,9 +136,13 @@ class TrackedModule(TrackedObject):
     def weights(self, state: Any) -> Iterator[tuple[str, Any]]:
         return ((key, state[key]) for key in self._parameters if key in state)
 
-    @property
-    def synchronised(self) -> bool:
-        return any(isinstance(module, DistributedDataParallel) for module in self.target.modules())
+    def presumed(self) -> dict[Team, Presumable]:
+        loose = {key: value for key, value in self._parameters.items() if self.places.of(value) is UNKNOWN}
+        structure = [(key, value.requires_grad) for key, value in loose.items()]
+        return {EVERYONE: Presumable(structure, list(filter(is_dense, loose.values())))}
+
+    def replicas(self) -> Iterator[tuple[str, Any]]:
+        return ((key, value) for key, value in self._parameters.items() if self.places.of(value) is not UNKNOWN)
 
     def differences(self, state: Any) -> list[str]:
         if not isinstance(state, dict):
@@ -132,13 +158,16 @@ class TrackedModule(TrackedObject):
         return found
 
     def restore(self, own: Any, shared: Any) -> None:
+        self._restore_buffers(own)
+        self.restore_recast(own, shared)
+
+    def _restore_buffers(self, own: Any) -> None:
         # A module may have put another tensor in a buffer's place, which a copy into the first one would not undo.
         buffers = {key: home[name] for key, (home, name) in self._buffers.items() if key in own}
         moved = {key: own[key].to(buffer.device) for key, buffer in buffers.items()}
         for key, value in refill(buffers, moved).items():
             home, name = self._buffers[key]
             home[name] = own[key] = value
-        self.restore_recast(own, shared)
 
     def has_other_dtypes(self, state: Any) -> bool:
         return any(getattr(state[key], "dtype", value.dtype) != value.dtype for key, value in self._parameters.items())
@@ -151,12 +180,12 @@ class TrackedModule(TrackedObject):
         self.target.load_state_dict(entries)
 
     def _bare(self, key: str) -> str:
-        """The key as it would be without DDP and torch.compile, at any depth."""
+        """The key as it would be without DDP, FSDP, activation checkpointing and torch.compile, at any depth."""
         module: nn.Module | None = self.target
         parts = []
         for part in key.split("."):
             wrapped = part == "module" and isinstance(module, (DistributedDataParallel, DataParallel))
-            if not wrapped and part != "_orig_mod":
+            if not wrapped and part not in _WRAPPED:
                 parts.append(part)
             module = module._modules.get(part) if module is not None else None
         return ".".join(parts)

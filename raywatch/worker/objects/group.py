@@ -18,10 +18,11 @@ from raywatch.checkpoint.tensors import (
 )
 from raywatch.worker.objects import leftovers
 from raywatch.worker.objects.basic import TrackedObject
-from raywatch.worker.objects.kinds import adapt
+from raywatch.worker.objects.kinds import adapt_all, kept_apart
 from raywatch.worker.objects.large import LargeTensors
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 from raywatch.worker.objects.pickles import Dump, QuickDump, is_plain
+from raywatch.worker.objects.sharded import Sharded
 from raywatch.worker.write_watch import Reading, WriteWatch
 
 SMALL_BYTES = 4 << 20
@@ -55,9 +56,11 @@ class Group:
     def __init__(self, objects: dict[str, Any]) -> None:
         if not objects:
             raise TypeError("raywatch.track needs something to track, as in track(model=model, optimizer=optimizer)")
-        self.objects: dict[str, TrackedObject] = {name: adapt(name, target) for name, target in objects.items()}
+        self.objects: dict[str, TrackedObject] = adapt_all(objects)
         self.names = tuple(self.objects)
-        self.optimizers = {name: each for name, each in self.objects.items() if isinstance(each, TrackedOptimizer)}
+        self.apart: frozenset[str] = frozenset()
+        """The objects that were found to differ between the ranks."""
+        self._sort()
         self.classes = {name: type(each.target).__name__ for name, each in self.optimizers.items()}
         self.leftovers = leftovers.Leftovers(self.objects)
         self.objects[leftovers.NAME] = self.leftovers
@@ -77,6 +80,17 @@ class Group:
                     f"raywatch.track: the state of {name} cannot be pickled ({error}). "
                     f"Keep to tensors, numbers, text and containers of them"
                 ) from error
+
+    def keep_apart(self, names: frozenset[str]) -> None:
+        for name in (names - self.apart) & self.objects.keys():
+            self.objects[name] = kept_apart(self.objects[name])
+        self.apart |= names
+        self._sort()
+        self.refresh()
+
+    def _sort(self) -> None:
+        self.optimizers = {name: each for name, each in self.objects.items() if isinstance(each, TrackedOptimizer)}
+        self.sharded = {name: each for name, each in self.objects.items() if isinstance(each, Sharded)}
 
     def size(self) -> int:
         tensors = {id(leaf): leaf for each in self.objects.values() for leaf in leaves(each.current())}

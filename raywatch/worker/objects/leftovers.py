@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from raywatch.checkpoint.tensors import is_dense, leaves
 from raywatch.worker.objects.basic import TrackedObject
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 from raywatch.worker.objects.pickles import write
+from raywatch.worker.objects.places import is_dtensor, local
 
 NAME = "raywatch-leftovers"
 """No identifier, so that no tracked name can be the same."""
@@ -19,12 +21,13 @@ class Leftovers(TrackedObject):
     def __init__(self, objects: dict[str, TrackedObject]) -> None:
         """Raises ValueError for an optimizer that trains nothing of what is tracked."""
         super().__init__(None)
-        self._optimizers = {name: each for name, each in objects.items() if isinstance(each, TrackedOptimizer)}
+        optimizers = {name: each for name, each in objects.items() if isinstance(each, TrackedOptimizer)}
+        self._optimizers = {name: each for name, each in optimizers.items() if not each.holds_parameters}
         self.stepped: set[str] = set()
         """The optimizers that stepped in the latest update, and so have used their gradients."""
         self.all_pending = False
         """Batches have run since the latest update."""
-        others = [each for name, each in objects.items() if name not in self._optimizers]
+        others = [each for name, each in objects.items() if name not in optimizers]
         held = [leaf for each in others for leaf in leaves(each.current()) if isinstance(leaf, Tensor)]
         held += [p for each in others if isinstance(each.target, nn.Module) for p in each.target.parameters()]
         tracked = set(map(_memory, held))
@@ -37,6 +40,10 @@ class Leftovers(TrackedObject):
                     f"raywatch.track: {name} shares no parameter with anything that is tracked, so what it trains "
                     f"would not be saved. Build it from the model as prepare_model returned it, and track that model. "
                     f"Loose parameters and master weights go into a tracked dict"
+                )
+            if any(optimizer.places.of(parameter).is_sharded for parameter in loose.values()):
+                raise ValueError(
+                    f"raywatch.track: {name} steps sharded parameters that nothing tracked holds. Track them"
                 )
             self._loose.update(loose)
 
@@ -54,7 +61,7 @@ class Leftovers(TrackedObject):
         if not (self._loose or self.all_pending or len(self._optimizers) > 1):
             return {}
         gradients = {
-            f"{name} {index}": parameter.grad
+            f"{name} {index}": local(parameter.grad)
             for name, optimizer in self._optimizers.items()
             if self.all_pending or (name not in self.stepped and len(self._optimizers) > 1)
             for index, parameter in enumerate(optimizer.parameters())
@@ -71,8 +78,19 @@ class Leftovers(TrackedObject):
         for name, optimizer in self._optimizers.items():
             for index, parameter in enumerate(optimizer.parameters()):
                 if (gradient := gradients.get(f"{name} {index}")) is not None:
-                    parameter.grad = gradient.to(parameter.device)
+                    parameter.grad = _as_gradient(gradient, parameter)
+
+
+def _as_gradient(values: Tensor, parameter: Tensor) -> Tensor | None:
+    if not is_dtensor(parameter):
+        return values.to(parameter.device)
+    gradient = torch.zeros_like(parameter, dtype=values.dtype, requires_grad=False)
+    if local(gradient).shape != values.shape:  # The run has been resized.
+        return None
+    write(local(gradient), values)
+    return gradient
 
 
 def _memory(tensor: Tensor) -> int:
+    tensor = local(tensor)
     return (is_dense(tensor) and tensor.untyped_storage().data_ptr()) or id(tensor)

@@ -17,6 +17,7 @@ from raywatch.worker.objects.basic import TrackedDict, TrackedModule
 from raywatch.worker.objects.group import Group
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 from raywatch.worker.objects.pickles import Dump, Elsewhere, fill, loads
+from raywatch.worker.saved_chunks import SavedObject
 
 _MOST_NAMED = 6
 
@@ -36,6 +37,7 @@ class Values:
     updated: bool
     large: Mapping[str, memoryview]
     """This rank's own large values, by their labels."""
+    sharded: Mapping[str, SavedObject]
 
 
 class _Absent:

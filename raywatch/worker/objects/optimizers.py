@@ -8,12 +8,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from raywatch.checkpoint.snapshot import Team
 from raywatch.checkpoint.tensors import is_dense, leaves, rebuild
-from raywatch.worker.objects.basic import TrackedObject
+from raywatch.worker.objects.basic import Presumable, TrackedObject
+from raywatch.worker.objects.places import EVERYONE, UNKNOWN, Places
 from raywatch.worker.objects.refill import refill
 
 
 class TrackedOptimizer(TrackedObject):
+    holds_parameters = False
+    """Its state includes the tensors that it steps."""
+
+    def __init__(self, target: Any, places: Places) -> None:
+        super().__init__(target)
+        self.places = places
+
     def steppers(self) -> list[Optimizer]:
         """The optimizers that run hooks. A wrapper such as Accelerate's leaves that to the one inside."""
         nested = [self.target, getattr(self.target, "optimizer", None), getattr(self.target, "base_optimizer", None)]
@@ -26,7 +35,7 @@ class TrackedOptimizer(TrackedObject):
         return [{**group, "params": None} for group in self.target.param_groups]
 
     def shared(self) -> Any:
-        state = self.current()
+        state = self.target.state_dict()
         return {**state, "param_groups": [{"params": group["params"]} for group in state["param_groups"]]}
 
     def complete(self, own: Any, shared: Any) -> Any:
@@ -35,6 +44,21 @@ class TrackedOptimizer(TrackedObject):
 
     def weights(self, state: Any) -> Iterator[tuple[str, Any]]:
         return ((f"state {index}", leaf) for index, entry in state.get("state", {}).items() for leaf in leaves(entry))
+
+    def presumed(self) -> dict[Team, Presumable]:
+        """Also under DDP, each rank's optimizer may step other parameters."""
+        state, found = getattr(self.target, "state", {}), Presumable([], [])
+        for parameter in self.parameters():
+            found.structure.append((self.places.serial(parameter), bool(entry := state.get(parameter))))
+            if entry and self.places.of(parameter) is UNKNOWN:
+                found.tensors.extend(leaf for leaf in leaves(entry) if isinstance(leaf, Tensor) and is_dense(leaf))
+        return {EVERYONE: found}
+
+    def replicas(self) -> Iterator[tuple[str, Any]]:
+        state = getattr(self.target, "state", {})
+        for index, parameter in enumerate(self.parameters()):
+            if parameter in state and self.places.of(parameter) is not UNKNOWN:
+                yield from ((f"state {index}", leaf) for leaf in leaves(state[parameter]))
 
     def differences(self, state: Any) -> list[str]:
         before = [len(group["params"]) for group in state["param_groups"]]
@@ -62,7 +86,7 @@ class TrackedOptimizer(TrackedObject):
         self.target.load_state_dict(self.complete(own, shared))
 
     def restore(self, own: Any, shared: Any) -> None:
-        state, live = self.complete(own, shared), getattr(self.target, "state", None)
+        state, live = TrackedOptimizer.complete(self, own, shared), getattr(self.target, "state", None)
         holder = next((each for each in self.steppers() if each.state is live), None)
         if holder is None or type(holder).state_dict is not Optimizer.state_dict:
             self.target.load_state_dict(state)
