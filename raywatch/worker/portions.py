@@ -19,7 +19,7 @@ from raywatch.worker.objects.sharded import Chunk, Omitted, Sharded
 from raywatch.worker.parts import Arrangement, Block, Copy, Records, digest
 from raywatch.worker.presumed import ranks_in
 from raywatch.worker.samples import sample
-from raywatch.worker.unchanged import Unchanged
+from raywatch.worker.unchanged import Look, Unchanged
 
 
 class TeamState:
@@ -92,9 +92,8 @@ class Portions:
         survivors: Collection[int] | None,
         on_host: Callable[[Tensor], Tensor],
         deadline: float,
-        **looking: bool,
+        look: Look,
     ) -> Share:
-        """`looking` is for `Unchanged.checksums`."""
         states = {team: TeamState() for team in teams}
         resolved: dict[Team, Team] = {}
         for name, each in self._group.sharded.items():
@@ -102,11 +101,11 @@ class Portions:
                 if chunk.tensor.numel() or 0 in chunk.shape:
                     team = resolved.get(chunk.holders.team) or ranks_in(chunk.holders.team, self._link)
                     states[resolved.setdefault(chunk.holders.team, team)].add(name, chunk)
-        portions, copies, layouts = [], {}, {}
+        portions, copies, layouts = [], dict[Shard, Copy](), {}
         for team, state in states.items():
             count, numbers = deal_team(deal, team, self._link.rank, survivors)
             samples = sample(state.tensors, self._group.side, deadline)
-            sums = self._frozen.checksums(_frozen(state, team), state.tensors, samples, **looking)
+            sums = self._frozen.checksums(_frozen(state, team), state.tensors, samples, look)
             plan = self._plans.get((team, count))
             if plan is None or plan.outline != state.outline or not plan.arrangement.fits(state, sums, count):
                 plan = self._plans[team, count] = _Plan(state, sums, count)

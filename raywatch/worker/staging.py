@@ -24,7 +24,7 @@ from raywatch.worker.parts import Arrangement, Copy, LayoutWriter, LiveState, di
 from raywatch.worker.portions import Portions, Share
 from raywatch.worker.presumed import Presumptions
 from raywatch.worker.samples import beside_training, sample
-from raywatch.worker.unchanged import Unchanged, frozen_parameters
+from raywatch.worker.unchanged import Look, Unchanged, frozen_parameters
 from raywatch.worker.write_watch import Reading, WriteWatch
 
 ROUTINE_S = 2.0
@@ -100,8 +100,8 @@ class Stager:
         with self._locked(deadline):
             began = time.monotonic()
             # A kernel that is launched beside a stuck collective may never run.
-            looking = {"can_read": training or side is None, "thorough": needed}
-            survey = self._survey(capture, parts, deal.count, alone, deadline, looking)
+            look = Look(can_read=training or side is None, thorough=needed, may_add=not alone)
+            survey = self._survey(capture, parts, deal.count, deadline, look)
             blocks, group, teams = survey.plan.arrangement.blocks, self._group, self.portions.teams()
             # Only a rank that stores the layout looks at which of the large values change.
             sizes = tuple(each.size for each in blocks) if 0 in parts or not capture.large else ()
@@ -111,7 +111,7 @@ class Stager:
             to_host, share = partial(on_host, side=side, deadline=deadline), Share()
             if teams:
                 dealing = replace(deal, whole=deal.whole or alone), survivors, to_host, deadline
-                share = self.portions.share(teams, moment, capture, *dealing, may_add=not alone, **looking)
+                share = self.portions.share(teams, moment, capture, *dealing, look)
             if not parts and not share.portions:
                 presumed = None if alone else self.presumptions.read(None if training else deadline)
                 return replace(staged, held=self._find_large(own, needed, deadline), presumed=presumed)
@@ -133,8 +133,9 @@ class Stager:
                     layout = survey.plan.writer.write(survey.live, capture, to_host)
                     held.append(Shard(f"{ours}-layout-{layout.digest}", len(layout.content)))
                     small[held[-1].name] = layout.content
-                    about = layout.objects, group.classes, capture.own, {}, metrics, updated, b""
-                    snapshot = Snapshot(capture.position, held[-1], shards, *about, (*group.sharded,), group.apart)
+                    about = layout.objects, group.classes, capture.own
+                    snapshot = Snapshot(capture.position, held[-1], shards, *about, {}, metrics, updated)
+                    snapshot = replace(snapshot, sharded=tuple(group.sharded), apart=group.apart)
                 presumed = None if alone else self.presumptions.read(None if training else deadline)
                 filled = {shard: (mine[shard], into) for shard, into in buffers.items()}
                 self._fill(capture, filled, small, needed, deadline)
@@ -198,18 +199,14 @@ class Stager:
         finally:
             self._lock.release()
 
-    def _survey(
-        self, capture: Capture, parts: tuple[int, ...], count: int, alone: bool, deadline: float, looking: dict
-    ) -> _Survey:
+    def _survey(self, capture: Capture, parts: tuple[int, ...], count: int, deadline: float, look: Look) -> _Survey:
         live = LiveState(self._group, capture)
         frozen = frozen_parameters(self._group, live)
         samples = sample(live.tensors, self._group.side, deadline) if parts or frozen else []
-        look = partial(Unchanged.checksums, tensors=live.tensors, samples=samples, **looking)
-        # All ranks must take the same parameters for frozen, so they all begin to watch them at one moment.
-        sums = look(self._frozen, frozen, may_add=not alone)
+        sums = self._frozen.checksums(frozen, live.tensors, samples, look)
         if 0 in parts:
             large = {path: index for index, path in live.paths.items() if index >= live.replicated}
-            sums |= look(self._still, large, may_add=True)
+            sums |= self._still.checksums(large, live.tensors, samples, look._replace(may_add=True))
         which = count, self._group.apart
         if which not in self._plans or not self._plans[which].arrangement.fits(live, sums, count):
             arrangement, weights = Arrangement(live, sums, count), dict[int, tuple[str, str]]()

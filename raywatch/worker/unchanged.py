@@ -34,6 +34,16 @@ class _Seen(NamedTuple):
     checksum: int
 
 
+class Look(NamedTuple):
+    """How closely one snapshot looks."""
+
+    can_read: bool
+    """Otherwise a tensor in doubt counts as changed for this once."""
+    thorough: bool
+    may_add: bool
+    """All ranks must take the same parameters for frozen, so they all begin to watch them at one moment."""
+
+
 class Unchanged:
     """A tensor that has changed once counts as changing for the rest of the attempt."""
 
@@ -43,20 +53,14 @@ class Unchanged:
         self._looks = 0
 
     def checksums(
-        self,
-        candidates: Mapping[Any, int],
-        tensors: Sequence[Tensor],
-        samples: Sequence[bytes],
-        *,
-        can_read: bool,
-        may_add: bool,
-        thorough: bool,
+        self, candidates: Mapping[Any, int], tensors: Sequence[Tensor], samples: Sequence[bytes], look: Look
     ) -> dict[int, int]:
         """Of the candidates that are as they were first seen, by their indices.
 
         torch counts no write through `.data`, and a sample can miss one. So all values are read again if `thorough`,
-        and at ever longer intervals. Without `can_read`, a tensor in doubt counts as changed for this once.
+        and at ever longer intervals.
         """
+        can_read, thorough, may_add = look
         self._looks += 1
         thorough = can_read and (thorough or self._looks & (self._looks - 1) == 0)
         found = {}

@@ -1,5 +1,6 @@
 """State that is not alike on all ranks, or not finite."""
 
+import raywatch
 from tests.runs.faults import Fault
 from tests.runs.harness import Run
 
@@ -21,12 +22,13 @@ def test_rank_0_keeps_its_best_model_when_its_node_is_lost(cluster):
     assert "rank 0 left no state after step 1" in incident["note"] and "best['loss']" in incident["note"]
 
 
-def test_a_forgotten_prepare_model_ends_the_run_with_advice(local_ray):
+def test_a_forgotten_prepare_model_is_pointed_out_and_each_ranks_weights_are_kept(local_ray):
     run = Run(local_ray, "own.unprepared")
-    message = run.finish()["message"]
-    assert "model (weight) differs between ranks 0 and 1 at step 1" in message and "prepare_model" in message
-    assert [each["action"] for each in run.incidents] == ["gave_up"]
-    assert not list(run.path.rglob("manifest.json"))
+    run.value()
+    (warning,) = run.warnings
+    assert "model differs between ranks 0 and 1 at step 1" in warning and "prepare_model" in warning
+    saved = raywatch.load(run.path)["model"]["ranks"]
+    assert not saved[0]["weight"].equal(saved[1]["weight"])
 
 
 def test_nan_weights_go_back_once_and_end_the_run_if_they_return(local_ray):

@@ -6,6 +6,7 @@ has real processes, DDP and SIGKILL.
 
 import itertools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import random
@@ -287,7 +288,21 @@ _WRITTEN = "the writer is idle"
 class ProcessCrew:
     # Forking from a server that has imported torch saves seconds for each process.
     _context = multiprocessing.get_context("forkserver")
-    _context.set_forkserver_preload(["torch._dynamo", __name__])
+    _preloaded = ("torch._dynamo", __name__)
+    _context.set_forkserver_preload(list(_preloaded))
+
+    @classmethod
+    @contextmanager
+    def preloading(cls, *modules):
+        """Meanwhile the ranks are forked from a server that has imported these too."""
+        server = multiprocessing.forkserver._forkserver
+        try:
+            server._stop()
+            server.set_forkserver_preload([*cls._preloaded, *modules])
+            yield
+        finally:
+            server._stop()
+            server.set_forkserver_preload(list(cls._preloaded))
 
     def __init__(self, world_size, fault, run, receive):
         self.world_size, self._fault, self._run, self._receive = world_size, fault, run, receive

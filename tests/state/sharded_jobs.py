@@ -96,7 +96,7 @@ def fsdp2(model):
 
 
 def fsdp2_with_extras(model):
-    """Mixed precision, activation checkpointing, a moving average in a dict, and a factored optimizer."""
+    """Mixed precision, activation checkpointing, and a moving average in a dict."""
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -207,12 +207,9 @@ def stages(model):
 
 
 def _deepspeed(model, stage, **more):
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK=str(dist.get_rank()))
-    os.environ.update(WORLD_SIZE=str(dist.get_world_size()))
-    import deepspeed
+    from tests.state.with_deepspeed import deepspeed
 
-    # Its shared-memory all-reduce would be compiled first, and would pass Gloo by.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    os.environ.update(LOCAL_RANK="0", RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     config = {
         "train_micro_batch_size_per_gpu": GLOBAL_BATCH // dist.get_world_size(),
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 8, "reduce_bucket_size": 1000},
@@ -246,6 +243,12 @@ def deepspeed3(model):
     return _deepspeed(model, 3)
 
 
+def fsdp2_with_adafactor(model):
+    """Its state is neither shaped nor sharded as the parameters are."""
+    model = _shard(model, _mesh(dp=dist.get_world_size()))
+    return _plain(model, torch.optim.Adafactor(model.parameters(), lr=0.1, foreach=False))
+
+
 def build(kind):
     torch.manual_seed(0)
     return globals()[kind](Net())
@@ -277,11 +280,13 @@ class Job:
     epochs: int = EPOCHS
     scored: bool = False
     mean_loss: bool = False
+    nan_at: int | None = None
 
     def __call__(self, me):
         built = build(self.kind)
         loader, seen = loader_for(built), {"losses": []}
         state = me.track(**built.tracked, seen=seen)
+        me.point("restored", 0)
         for epoch in state.epochs(self.epochs):
             for batch in state.batches(loader):
                 me.point("top", epoch, state.batch)
@@ -290,6 +295,8 @@ class Job:
                     me.mean(loss)
                 else:
                     seen["losses"].append(loss.item())
-                if self.scored:
-                    me.report(score=-abs(state.step - 5))
+                if state.step == self.nan_at and me.rank == 1:
+                    built.tracked["model"].embed.weight.to_local().data.fill_(torch.nan)
+            if self.scored:
+                me.report(score=-abs(epoch - 1) - me.rank * epoch)
         return weights_of(built), seen["losses"]

@@ -173,46 +173,6 @@ def test_a_slow_controller_makes_no_rank_miss_its_turn(tmp_path):
     assert [loads(ranks[rank].state)["sums"] for rank in range(3)] == [{"rank": r, "steps": step} for r in range(3)]
 
 
-def differing(me, how):
-    torch.manual_seed(me.rank if how == "unseeded" else 0)
-    model, average = nn.Linear(2, 2 + (me.rank if how == "stages" else 0)), nn.Linear(2, 2)
-    wrapped = me.wrap(model)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    state = me.track(model=wrapped, average=average, optimizer=optimizer)
-    for _ in state.epochs(3):
-        for _ in state.batches(range(100 if how == "late average" else 4)):
-            optimizer.zero_grad()
-            loss = model(torch.ones(2) + me.rank).sum()
-            me.backward(loss, model) if how == "late average" else loss.backward()
-            optimizer.step()
-        if how == "late average" and me.rank == 0 and state.step >= 200:
-            average.load_state_dict(model.state_dict())
-
-
-@pytest.mark.parametrize("how", ["unseeded", "stages", "seeded alike"])
-def test_modules_that_differ_between_ranks_are_refused_and_nothing_is_saved(storage, how):
-    run = Run(storage)
-    with pytest.raises(KnownFault, match=r"model \(.*\) differs between ranks 0 and 1.*prepare_model") as refusal:
-        run.finish(partial(differing, how=how), 2)
-    run.snapshots.secure()
-    assert refusal.value.lasting and run.saved_steps() == []
-
-
-def test_a_module_that_one_rank_begins_to_change_later_is_refused_then(storage):
-    run = Run(storage)
-    with pytest.raises(KnownFault, match=r"average \(weight\) differs between ranks 0 and 1 at step 200"):
-        run.finish(partial(differing, how="late average"), 2)
-    run.snapshots.secure()
-    assert run.saved_steps() == [100]
-
-
-@pytest.mark.slow
-def test_ddp_ranks_that_drift_apart_are_noticed(storage):
-    run = Run(storage, crew=ProcessCrew)
-    run.finish(partial(differing, how="no_sync"), 2)
-    assert ["drifted apart: model (weight)" in warning for warning in run.said("warning")] == [True]
-
-
 def test_one_rank_may_load_other_weights_after_the_loop(storage):
     def function(me):
         model, optimizer = parts()

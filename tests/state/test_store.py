@@ -309,7 +309,7 @@ def resume_format_1(me):
 def test_a_later_format_is_refused_and_left_alone(storage):
     shutil.copytree(Path(__file__).parent / "format_1", storage.path)
     (path,) = Path(storage.path).rglob("manifest.json")
-    path.write_text(json.dumps({"format": 2}))
+    path.write_text(json.dumps({"format": 3}))
     with pytest.raises(ValueError, match="Upgrade raywatch"):
         Run(storage).finish(train, 1)
     assert path.exists()

@@ -115,8 +115,9 @@ def test_a_large_model_is_read_whole_only_round_its_first_step(storage, monkeypa
 
 
 def test_a_few_values_of_a_large_model_are_still_enough_to_be_noticed(tmp_path):
-    with pytest.raises(KnownFault, match="differs between ranks 0 and 1 at step 0"):
-        Run(folder(tmp_path / "differs")).finish(partial(wide, how="one row differs"), 2)
+    run = Run(folder(tmp_path / "differs"))
+    run.finish(partial(wide, how="one row differs"), 2)
+    assert ["model differs between ranks 0 and 1 at step 0" in each for each in run.said("warning")] == [True]
     run = Run(folder(tmp_path / "written"))
     rescue = run.fail(partial(wide, how="one value is written"), 2, Fault("kill", 1, "top", 0, 5))
     assert rescue.source != "rescue" and "outside an optimizer's step" in rescue.why

@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -155,14 +156,24 @@ def test_what_cannot_be_tracked_is_refused(objects, message):
 
 def refusals_of_sharded_state(me):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
-    zero = ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), torch.optim.SGD, lr=0.1)
-    for sharded in (model, torch.optim.SGD(model.parameters(), lr=0.1), zero):
-        with pytest.raises(TypeError, match=r"is sharded.*get_checkpoint"):
-            me.track(thing=sharded)
+    model, other = (fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,))) for _ in range(2))
+    overlapping = ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), torch.optim.SGD, overlap_with_ddp=True, lr=0.1)
+    flattened = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    both = torch.optim.SGD([*model.parameters(), *other.parameters()], lr=0.1)
+    refused = {
+        "cannot keep thing: with overlap_with_ddp=True": overlapping,
+        "cannot keep thing: its state_dict holds sharded tensors": SimpleNamespace(
+            state_dict=model.state_dict, load_state_dict=model.load_state_dict
+        ),
+        "cannot keep thing: FullyShardedDataParallel has flattened it": flattened.module,
+        "thing steps sharded parameters that nothing tracked holds": both,
+    }
+    for message, thing in refused.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            me.track(model=model, thing=thing)
     me.track(sums={})
     with pytest.raises(ValueError, match="called twice"):
         me.track(more={})
@@ -170,7 +181,7 @@ def refusals_of_sharded_state(me):
 
 
 @pytest.mark.slow
-def test_sharded_state_is_refused(storage):
+def test_sharded_state_that_cannot_be_kept_exactly_is_refused_by_name(storage):
     assert Run(storage, crew=ProcessCrew).finish(refusals_of_sharded_state, 1) == ["refused"]
 
 

@@ -112,7 +112,7 @@ class Rank:
     def stage(self, parts=(0,), count=1, needed=True, capture=None, large=None, timeout_s=60, **options):
         capture = capture or self.capture()
         own = Own(capture.own, {"seed": 1}, None, large or {})
-        return self.stager.stage(capture, own, parts, count, needed=needed, timeout_s=timeout_s, **options)
+        return self.stager.stage(capture, own, parts, Deal(count, ()), needed=needed, timeout_s=timeout_s, **options)
 
     def routine(self, **options):
         """The first routine snapshot that finds a buffer."""

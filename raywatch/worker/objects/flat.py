@@ -73,7 +73,7 @@ class FlatModule(ShardedModule):
 
     def entries(self) -> dict[str, Any]:
         cut = {(id(module), name) for run in self._runs for module, name in run.homes}
-        found = {}
+        found: dict[str, Any] = {}
         for module in self.target.modules():
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 raise TypeError(f"its {type(module).__name__} has extra state, which only gathering could give")
