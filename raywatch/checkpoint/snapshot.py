@@ -48,6 +48,10 @@ class LoaderState(NamedTuple):
     epoch: int
     batch: int
     pickled: bytes
+    shared: bool = False
+    """It is alike on all ranks and fits any number of them, so any rank's stands for a lost or a new one's."""
+    streams: tuple[bytes, ...] = ()
+    """Where each `state.stream` stands."""
 
 
 class Older(NamedTuple):

@@ -24,7 +24,7 @@ from raywatch.messages.snapshots import (
     Staged,
 )
 from raywatch.worker.checks import Checks
-from raywatch.worker.data.cursor import Pass
+from raywatch.worker.data.passes import Pass
 from raywatch.worker.objects.group import Capture, Group
 from raywatch.worker.outbox import Outbox
 from raywatch.worker.own import OwnHistory
@@ -110,7 +110,9 @@ class TrackedRank:
         if self._resumption.repeat is not None:
             self.tracker.dirty(_REPEATING)
             return
-        if (capture := self._capture(position, loader, at_edge=save)) is None:
+        # A pass's first boundary may have the sampler's order, which must outlive this node.
+        at_edge = save or (position.batch == 0 and loader is not None)
+        if (capture := self._capture(position, loader, at_edge)) is None:
             return
         first = position.step == self.start.step + 1
         if first:  # an optimizer makes its tensors in its first step

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Say
 from raywatch.worker.attachment import Attachment, current_attachment
+from raywatch.worker.data.iterables import take_from_a_peer
 from raywatch.worker.data.passes import Reader
 from raywatch.worker.data.seeds import Seeds
 from raywatch.worker.loops.runner import LoopRunner
@@ -19,8 +20,8 @@ T = TypeVar("T")
 def track(**objects: Any) -> "TrackedState":
     """Saves and restores these objects from now on. If the run is resuming, they are restored on return.
 
-    Takes anything with `state_dict` and `load_state_dict`, and plain dicts. Loop with the returned object's `epochs`
-    and `batches`, or its `steps`. Outside a `FaultTolerantTrainer` the loops just run.
+    Takes anything with `state_dict` and `load_state_dict`, plain dicts and random generators. Loop with the returned
+    object's `epochs` and `batches`, or its `steps`. Outside a `FaultTolerantTrainer` the loops just run.
     """
     return TrackedState(Group(objects), current_attachment())
 
@@ -35,6 +36,8 @@ class TrackedState:
             raise ValueError("raywatch.track was called twice. Pass everything to one call: track(a=a, b=b)")
         else:
             rank = TrackedRank(attachment.link, group, seeds.stored)
+            if snapshot := attachment.link.resume.snapshot:
+                take_from_a_peer(seeds.stored, snapshot.ranks, attachment.link.rank)
             self._loops = LoopRunner(group, rank, seeds, _reader(attachment.link))
             attachment.begin(rank, self._loops.finish)
 
@@ -62,6 +65,11 @@ class TrackedState:
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1):
             raise ValueError(f"state.batches: limit must be a whole number of batches above 0, not {limit!r}")
         return _Loop(lambda: self._loops.iterate("batches", 1, loader, self._loops.at, limit), loader, limit)
+
+    def stream(self, loader: Iterable[T]) -> Iterator[T]:
+        """For `next`: goes round the loader for ever, from the batch that the run had reached."""
+        _require_iterable("stream", loader)
+        return self._loops.stream(loader)
 
     def steps(self, count: int) -> Iterable[int]:
         """Like `range(count)`, from the iteration that the run had reached."""

@@ -139,13 +139,6 @@ def test_skipped_batches_are_not_loaded(storage):
     assert loaded == [7, 8, 9]
 
 
-def test_other_iterables_restart_their_epoch_and_say_so(storage):
-    function, run = partial(collect, make_loader=lambda me: [0, 1, 2, 3]), Run(storage)
-    assert run.fail(function, 1, Fault("move", 0, "top", 0, 2)).step == 2
-    assert run.finish(function, 1)[0] == [0, 1, 0, 1, 2, 3]
-    assert ["restarts its epoch" in note for note in run.said("note")] == [True]
-
-
 class Endless(IterableDataset):
     next = 0
 

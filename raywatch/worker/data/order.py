@@ -1,6 +1,6 @@
 """The order in which a rank meets an epoch's samples, from any position in it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any
 
@@ -25,7 +25,7 @@ Order = Iterator[tuple[Any, int]]
 def shared_size(loader: DataLoader, world_size: int) -> int | None:
     """The number of samples, if all ranks take theirs from one order."""
     sampler = sampler_of(loader)
-    if not _is_regular(loader.batch_sampler) or not _shares_order(sampler, world_size):
+    if not is_regular(loader.batch_sampler) or not _shares_order(sampler, world_size):
         return None
     return len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source)  # type: ignore[arg-type]
 
@@ -49,10 +49,12 @@ def shuffle_seed(sampler: Any, seeds: dict[str, int], epoch: int) -> int | None:
     return seeds["torch" if sampler.generator is None else "sampler"] ^ offset(Use.SAMPLER, epoch)
 
 
-def own_order(loader: DataLoader, at: Position, seeds: dict[str, int], world_size: int) -> Order:
+def own_order(
+    loader: DataLoader, at: Position, seeds: dict[str, int], world_size: int, moved: Callable[[], None] | None = None
+) -> Order:
     """Replays the user's sampler. A batch sampler of their own counts each of its batches as one sample."""
     batcher: Any = loader.batch_sampler
-    regular = _is_regular(batcher)
+    regular = is_regular(batcher)
     width = batcher.batch_size if regular and batcher is not None else 1
 
     def draws() -> Iterator[list]:
@@ -69,6 +71,8 @@ def own_order(loader: DataLoader, at: Position, seeds: dict[str, int], world_siz
                 return
             if (seeded := watch.new_bases(thorough=number == 0)) or own_streams:
                 own_streams = _states({*own_streams, *seeded})
+            if moved is not None and number < at.batch:
+                moved()
             yield drawn
 
     rest = islice(chain.from_iterable(draws()), at.samples // world_size, None)
@@ -81,11 +85,17 @@ def _states(libraries: Iterable[str]) -> dict[str, Any]:
     return {name: GET_STATE[name]() for name in libraries if name in GET_STATE}
 
 
-def shared_order(loader: DataLoader, at: Position, size: int) -> Order:
+def share_of(loader: DataLoader) -> tuple[int, int]:
+    """Into how many shares its sampler cuts the order, and which it gives. Several ranks may read the same one."""
+    sampler = sampler_of(loader)
+    return getattr(sampler, "num_replicas", 1), getattr(sampler, "rank", 0)
+
+
+def shared_order(loader: DataLoader, at: Position, size: int, mine_of: tuple[int, int]) -> Order:
     """Deals what is left of the epoch to the ranks, as DistributedSampler deals a whole epoch."""
     sampler = sampler_of(loader)
     batcher: Any = loader.batch_sampler
-    ranks, rank = getattr(sampler, "num_replicas", 1), getattr(sampler, "rank", 0)
+    ranks, rank = mine_of
     if at.shuffle_seed is None:
         order = torch.arange(size, device="cpu")
     else:
@@ -115,7 +125,7 @@ def _is_torchdata(value: Any) -> bool:
     return type(value).__module__.startswith("torchdata.")
 
 
-def _is_regular(batcher: Any) -> bool:
+def is_regular(batcher: Any) -> bool:
     return batcher is None or type(batcher) is BatchSampler or _is_torchdata(batcher)
 
 

@@ -1,5 +1,6 @@
 """What every kind of data is opened into: one epoch's batches, each with the position that it leads to."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -27,7 +28,7 @@ class Pass(NamedTuple):
     note: str | None = None
     reopen: Callable[[Position], Iterator[Item]] | None = None
     """Set where a repeated iteration gets other samples than it had. Goes on from the position after it."""
-    after_step: Callable[[], LoaderState] | None = None
+    after_step: Callable[[], LoaderState | None] | None = None
     """Replaces `Item.loader` where the state is known only once the batch has been trained on."""
 
 
@@ -48,8 +49,20 @@ class Reader:
     """Any rank may call it."""
     moved: Callable[[], None] = _nothing
     """A sign of life, for work between two batches that may take long."""
-    caught_up: Callable[[], None] = _nothing
-    """A resumed pass has come to the place at which the last attempt stopped."""
+    replay: Callable[[], Callable[[], None]] | None = None
+    """Takes the user's generators back for a sampler that is read again, and returns what undoes that."""
+
+
+def pack(tag: bytes, at: Position, fields: tuple) -> LoaderState:
+    """raywatch's own notes on a pass. The tag tells them from a loader's state, which is a bare pickle."""
+    return LoaderState(at.epoch, at.batch, tag + pickle.dumps(fields))
+
+
+def unpack(tag: bytes, state: LoaderState | None, at: Position) -> tuple | None:
+    if state is None or state.epoch != at.epoch or not state.pickled.startswith(tag):
+        return None
+    fields: tuple = pickle.loads(state.pickled[len(tag) :])
+    return fields
 
 
 def with_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:

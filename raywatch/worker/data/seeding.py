@@ -1,7 +1,8 @@
 """Tells whether the user's code has seeded a global random generator, or has only drawn from it."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,6 +36,31 @@ class Seeded(NamedTuple):
 
 def cuda_generator() -> torch.Generator | None:
     return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+def random_states() -> tuple:
+    """Those of all global generators, in a form that is quick to pickle."""
+    cuda = cuda_generator()
+    on_cuda = cuda and cuda.get_state().numpy().tobytes()
+    return torch.get_rng_state().numpy().tobytes(), GET_STATE["numpy"](), random.getstate(), on_cuda
+
+
+def set_random_states(states: tuple) -> None:
+    for_torch, for_numpy, for_random, for_cuda = states
+    torch.set_rng_state(torch.frombuffer(bytearray(for_torch), dtype=torch.uint8))
+    np.random.set_state(for_numpy)
+    random.setstate(for_random)
+    if for_cuda and (cuda := cuda_generator()):
+        cuda.set_state(torch.frombuffer(bytearray(for_cuda), dtype=torch.uint8))
+
+
+@contextmanager
+def random_states_kept() -> Iterator[None]:
+    states = random_states()
+    try:
+        yield
+    finally:
+        set_random_states(states)
 
 
 class SeedWatch:

@@ -87,6 +87,14 @@ class Seeds:
         self._generators: dict[str, tuple[torch.Generator, int]] = {}
         """The latest pass's, each with the seed that it was left with."""
 
+    @classmethod
+    def going_on(cls, values: dict[str, int], at: Position) -> "Seeds":
+        """For data with a position of its own, which was stored with these values."""
+        seeds = cls()
+        seeds.stored = seeds.values = dict(values)
+        seeds.rerun = at.inside and values.get(_PASS_EPOCH) == at.epoch
+        return seeds
+
     def begin_loop(self, repeat: int) -> None:
         """An outermost loop begins, after `repeat` others of its kind."""
         seeded = self._heed()
@@ -120,7 +128,9 @@ class Seeds:
         for name, generator in generators.items():
             seed = generator.initial_seed()
             values.setdefault(name, seed)
-            if not self.rerun and (generator, seed) not in self._generators.values():
+            # A tracked generator is restored with the seed that the last pass gave it.
+            restored = seed ^ offset(Use.ITERATOR, values.get(_PASS_EPOCH, 0)) == values.get(f"pass {name}")
+            if not self.rerun and not restored and (generator, seed) not in self._generators.values():
                 # After a resume the generator is as it was made, which undoes no later seeding.
                 if f"first {name}" not in values or seed != values[f"first {name}"]:
                     values[name] = seed

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from raywatch.checkpoint.snapshot import Position
+from raywatch.checkpoint.snapshot import LoaderState, Position
 from raywatch.diagnose.phases import Phase
 from raywatch.worker.data.cursor import Data
-from raywatch.worker.data.passes import Item, Pass, Reader, at_most
+from raywatch.worker.data.generators import OwnGenerators
+from raywatch.worker.data.passes import Item, Pass, Reader
 from raywatch.worker.data.seeds import Seeds, Use
+from raywatch.worker.data.streams import Streams
 from raywatch.worker.loops.counters import Counters
 from raywatch.worker.loops.exits import left_on_purpose
 from raywatch.worker.loops.hooks import hook_steps
@@ -32,6 +34,10 @@ class LoopRunner:
         reader.moved = lambda: rank.advance(self.step, self.at.epoch)
         self._roles, self.counters = Roles(rank, seeds, self._data), Counters()
         self.at, self.step = rank.start, rank.start.step
+        self._reader, self._generators = reader, OwnGenerators(group)
+        self._generators.rewind("track")
+        self._streams = Streams(seeds, reader, self._generators, rank.start)
+        self._reopened: Iterator[Item] | None = None
         self._earlier_epoch: int | None = None
         """Set from the top of an earlier loop's epoch until its first loop over batches."""
         self._in_epoch = self._epoch_has_loop = self._in_loop = False
@@ -60,6 +66,11 @@ class LoopRunner:
         """Takes a snapshot. Call it before a step after which there is no clean state for long."""
         self._rank.edge()
 
+    def stream(self, loader: Iterable) -> Iterator[Any]:
+        if self._in_epoch or self._in_loop:
+            raise ValueError("state.stream was called inside a loop. Call it once, above the loop")
+        return self._streams.add(loader)
+
     def epochs(self, count: int) -> Iterator[int]:
         role = self._claim("epochs", count, range(count))
         if role is not Role.MAIN:
@@ -70,15 +81,18 @@ class LoopRunner:
         if not self.at.inside:
             self._rank.restore_again()
             self._data.resume_before(first)
+            if first:
+                self._streams.begin()
         try:
             for epoch in range(first, count):
                 if epoch > first:
                     # With gradients left over from the last epoch, the checkpoint waits for the next update.
                     self._save_soon = self._accumulating
                     if not self._accumulating:
-                        self._rank.between_epochs(self.at, self._data.carried_into(epoch))
+                        self._rank.between_epochs(self.at, self._carried())
                 self._in_epoch, self._epoch_has_loop = True, False
                 self._seeds.begin_epoch(epoch)
+                (self._generators.rewind if self.at.inside else self._generators.mark)("epoch")
                 yield epoch
                 self._end_epoch()
         except GeneratorExit:
@@ -148,18 +162,17 @@ class LoopRunner:
         rank, seeds = self._rank, self._seeds
         rank.restore_again()
         self._count_update()
-        opened = self._data.open(data, self.at, rank.take_loader_state(), limit)
+        opened, streams = self._open(data, limit), self._streams
         rank.opened(opened)
         at = self.at = opened.start._replace(step=self.step, inside=True)
         if not self._accumulating:
-            rank.boundary(at, opened.loader)
+            rank.boundary(at, streams.stored_with(opened.loader, at))
         self._in_loop = True
         fresh, last, stepping = True, False, False
         seeded, tell_after = False, 0.0
+        items = self._repeating(data, opened, limit) if rank.repeating else opened.items
         try:
-            for batch, last, samples, loader in (
-                self._repeating(data, opened, limit) if rank.repeating else opened.items
-            ):
+            for batch, last, samples, loader in items:
                 self._samples, self.last = samples, last
                 if not stepping:
                     rank.enter(Phase.STEP)
@@ -174,17 +187,16 @@ class LoopRunner:
                 seeded = seeds.end_step(at.batch) or seeded
                 fresh = self._count_update()
                 self._accumulating = not fresh
-                if fresh and rank.repeating and opened.reopen:
-                    self._samples, loader, last = rank.end_repeat() - at.samples, opened.loader, False
-                elif fresh and rank.repeating:
-                    last = self._end_repeat(last)
+                if fresh and rank.repeating:
+                    last, loader = self._end_repeat(opened, last), opened.loader if opened.reopen else loader
                 at = self.at = at.after_batch(self.step, self._samples)
                 # A run that resumed after the last batch would meet an empty loop.
                 if fresh and not last:
                     if seeded and time.monotonic() > tell_after:  # the new seeds must outlive this rank's node
                         rank.opened(opened._replace(start=at))
                         seeded, tell_after = False, time.monotonic() + _TELL_SEEDS_EVERY_S
-                    rank.boundary(at, loader, self._save_soon)
+                    loader = opened.after_step() if opened.after_step else loader
+                    rank.boundary(at, streams.stored_with(loader, at), self._save_soon)
                     self._save_soon = False
                 rank.advance(self.step, at.epoch)
         except BaseException as error:
@@ -202,11 +214,24 @@ class LoopRunner:
         self._cut_repeat_short()
         if seeded and fresh:
             rank.opened(opened._replace(start=at))
-        if not last:  # data of unknown length, which restarts its epoch and so cannot resume empty
-            rank.edge()
+        if not last:  # The data has ended unforeseen, and a run that resumed at this boundary would meet an empty loop.
+            rank.broke(fresh)
         rank.dirty("the fault came during evaluation, or elsewhere after the epoch's last step")
         seeds.reseed(Use.AFTER, at.epoch)
         self._leave_loop()
+
+    def _open(self, data: Iterable, limit: int | None) -> Pass:
+        def open_pass() -> Pass:
+            return self._data.open(data, self.at, self._rank.take_loader_state(), limit)
+
+        self._streams.begin()
+        if self.at.inside:
+            return self._generators.resume("pass", self._reader, open_pass)
+        self._generators.mark("pass")
+        return open_pass()
+
+    def _carried(self) -> LoaderState | None:
+        return self._streams.stored_with(self._data.carried_into(self.at.epoch), self.at._replace(step=self.step))
 
     def _repeating(self, data: Iterable, opened: Pass, limit: int | None) -> Iterator[Item]:
         """The pass's items. After the repeated iteration, they go on from the samples that the weights have seen."""
@@ -216,17 +241,22 @@ class LoopRunner:
             reached += item.samples
             if not self._rank.repeating:
                 break
-        if opened.reopen and not self._rank.repeating:
-            rest = opened.reopen(self.at)
-            yield from rest if limit is None else at_most(rest, limit - self.at.batch)
+        rest, self._reopened = self._reopened, None
+        if rest is not None:
+            yield from rest
         elif reached == self.at.samples:
             yield from opened.items
         elif self.at.samples < (self.at.dataset_size or 0):
             yield from self._data.open(data, self.at, None, limit).items
 
-    def _end_repeat(self, last: bool) -> bool:
+    def _end_repeat(self, opened: Pass, last: bool) -> bool:
         """Returns whether the pass is over. After a resize, the repeated iteration had other samples than the first."""
         seen, at = self._rank.end_repeat(), self.at
+        self._streams.end_repeat()
+        if opened.reopen:
+            self._samples = seen - at.samples
+            self._reopened = opened.reopen(at.after_batch(self.step, self._samples))
+            return False
         if at.dataset_size is None or at.samples + self._samples == seen:
             return last
         self._samples = seen - at.samples
@@ -286,4 +316,4 @@ class LoopRunner:
         self._count_update()
         if self.at.loop != "steps" and self.at.inside:
             self._end_epoch()
-        self._rank.finish(self.at._replace(step=self.step, final=True), self._data.carried_into(self.at.epoch))
+        self._rank.finish(self.at._replace(step=self.step, final=True), self._carried())

@@ -16,7 +16,7 @@ class TrackedGenerator(TrackedObject):
     def __init__(self, target: Any, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
         super().__init__(target)
         self.get, self.put = get, put
-        self.marks: dict[str, Any] = {}
+        self.marks: dict[str, Any] = dict.fromkeys(("track", "epoch", "pass"), get())
 
     def current(self) -> Any:
         return {**self.marks, "state": self.get()}
