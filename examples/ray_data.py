@@ -2,7 +2,8 @@
 
     python examples/ray_data.py
 
-After a fault the model keeps its step, and the epoch's data starts again. Ray Data needs CPUs beyond the workers' own.
+Every row is trained on once an epoch, also through faults and with another number of workers.
+Ray Data needs CPUs beyond the workers' own.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def train(config):
 
     state = raywatch.track(model=model, optimizer=optimizer)
     for epoch in state.epochs(config["epochs"]):
-        for batch in state.batches(shard.iter_torch_batches(batch_size=64)):
+        for batch in state.batches(shard.iter_torch_batches(batch_size=64, local_shuffle_buffer_size=512)):
             loss = torch.nn.functional.mse_loss(model(batch["features"]), batch["target"])
             optimizer.zero_grad()
             loss.backward()
@@ -49,7 +50,7 @@ def main():
     result = raywatch.FaultTolerantTrainer(
         train,
         train_loop_config={"epochs": args.epochs},
-        datasets={"train": ray.data.range(4096, override_num_blocks=2).map_batches(make_rows)},
+        datasets={"train": ray.data.range(4096, override_num_blocks=8).randomize_block_order().map_batches(make_rows)},
         scaling_config=ray.train.ScalingConfig(num_workers=args.workers, use_gpu=args.gpu),
         run_config=ray.train.RunConfig(name=args.name, storage_path=args.storage),
     ).fit()

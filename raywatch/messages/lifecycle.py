@@ -159,6 +159,8 @@ class Prepared:
     tracked: bool
     stepped: bool
     """This launch has taken a step, so it has work to lose."""
+    lost: tuple[str, ...] = ()
+    """Nodes that are gone. For about a minute, Ray would still send tasks there."""
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+import ray
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback, RayDatasetShardProvider
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.callbacks.user_callback import UserCallbackHandler
+from ray.train.v2._internal.data_integration.dataset_manager import DatasetManager
 from ray.train.v2._internal.execution.callback import ReportCallback
 
+from raywatch._ray import NODE_ID_LABEL
 from raywatch.messages.reports import ReportTag, SeenReports
 from raywatch.ray_train.held import HeldReports
 from raywatch.ray_train.tune import INTERIM, TuneScores
@@ -21,14 +24,34 @@ class _NoShards:
         )
 
 
-class _NoDatasets(DatasetsCallback):
+class _Shards(RayDatasetShardProvider):
+    """Places the actor by a label. Ray's node affinity takes the request through any node, also a vanished one."""
+
+    def __init__(self, datasets: dict[str, Any], **arguments: Any) -> None:
+        beside_us = {NODE_ID_LABEL: ray.get_runtime_context().get_node_id()}
+        manager = ray.remote(num_cpus=0, label_selector=beside_us)(DatasetManager)
+        self._dataset_manager = manager.remote(datasets=datasets, **arguments)
+        self._dataset_names = set(datasets)
+        self._cached_dataset_shards: dict[str, Any] = {}
+
+
+class _Datasets(DatasetsCallback):
     """Ray starts an actor to manage the datasets even where there are none."""
 
     def __init__(self, original: DatasetsCallback) -> None:
         self.__dict__ = dict(vars(original))
 
     def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
-        return {"dataset_shard_provider": [_NoShards()] * len(workers)}
+        if not self._datasets:
+            return {"dataset_shard_provider": [_NoShards()] * len(workers)}
+        self._dataset_shard_provider = shards = _Shards(
+            {name: dataset() if callable(dataset) else dataset for name, dataset in self._datasets.items()},
+            data_config=self._data_config,
+            data_context=self._data_context,
+            world_size=len(workers),
+            worker_node_ids=[worker.metadata.node_id for worker in workers],
+        )
+        return {"dataset_shard_provider": [shards] * len(workers)}
 
 
 class Reports(ReportCallback):
@@ -75,8 +98,8 @@ def adapt(callbacks: list[Any], reports: Reports, held: HeldReports, tracked: Ca
     """A tracked run's callbacks hear each report once, as in a run with no fault."""
     adapted: list[Any] = [reports]
     for callback in callbacks:
-        if type(callback) is DatasetsCallback and not callback._datasets:
-            adapted.append(_NoDatasets(callback))
+        if type(callback) is DatasetsCallback:
+            adapted.append(_Datasets(callback))
         elif type(callback) is UserCallbackHandler:
             adapted.append(_OnceOnly(callback, reports, held, tracked))
         elif not isinstance(callback, PlacementGroupCleanerCallback):  # The sentinels do its job.

@@ -190,7 +190,7 @@ class WatchedController(Commands, TrainController):
 
     async def _start_group(self, group: SeatedGroup, prepared: Prepared) -> None:
         reported = await in_thread(self._checkpoints.choose, self._checkpoint_manager)
-        cue = Cue(group.number, self._function, prepared.resume, reported, prepared.stepped)
+        cue = Cue(group.number, self._function, prepared.resume, reported, prepared.stepped, prepared.lost)
         await in_thread(group.start, cue)
         self._run.post(messages.Launched(group.number, reported.step, reported.path is not None))
 

@@ -23,7 +23,10 @@ from raywatch.ray_train.loading import failed_to_load
 
 
 class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
-    def __init__(self, progress: Progress, resumption: ReportedStart, ring: Callable[[], None]) -> None:
+    def __init__(
+        self, progress: Progress, resumption: ReportedStart, ring: Callable[[], None], lost_nodes: tuple[str, ...]
+    ) -> None:
+        self._lost_nodes = lost_nodes
         self._progress, self._resumption, self._ring = progress, resumption, ring
         self._given: Any = None
         self._made = self._acknowledged = 0
@@ -101,6 +104,12 @@ class WatchedCalls(DistributedTrainFnUtils, TrainContextCallback):
         return (
             path if failed_to_load(error, (path, download), partial(files.sizes, checkpoint.filesystem, path)) else None
         )
+
+    def get_dataset_shard(self, dataset_info: Any) -> Any:
+        from raywatch.ray_train.data.shard import adopt
+
+        shard = super().get_dataset_shard(dataset_info)
+        return adopt(shard, dataset_info.dataset_name, get_train_context().get_world_size(), self._lost_nodes)
 
     def barrier(self) -> None:
         with self._progress.during(Phase.REPORT):

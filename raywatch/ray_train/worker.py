@@ -58,6 +58,7 @@ class Cue:
     reported: ReportedStart
     stepped: bool
     """This launch has taken a step, so it has work to lose."""
+    lost_nodes: tuple[str, ...]
 
 
 @dataclass
@@ -129,7 +130,7 @@ class WatchedWorker(RayTrainWorker):
         context = get_train_context()
         rank, controller = context.get_world_rank(), context.controller_actor
         self._tell = lambda message: controller.tell.remote(cue.attempt, rank, message)
-        self._calls = WatchedCalls(self._progress, cue.reported, self._ring)
+        self._calls = WatchedCalls(self._progress, cue.reported, self._ring, cue.lost_nodes)
         set_train_fn_utils(self._calls)
         context.get_context_callbacks().append(self._calls)
         problem = None if cue.stepped else self._storage_problem

@@ -218,7 +218,8 @@ class Lifecycle:
             return attempt.note_trouble(None, describe(error))
         attempt.handed_over, tracked, stepped = True, self._run.snapshots.tracked, self._run.retry_policy.stepped
         handles = tuple(worker.actor.handle for worker in attempt.workers)
-        self._answer_next(Prepared(attempt.number, handles, attempt.node_ids, resume, tracked, stepped))
+        lost = tuple(node.id for node in self._run.nodes if self._run.nodes.is_lost(node))
+        self._answer_next(Prepared(attempt.number, handles, attempt.node_ids, resume, tracked, stepped, lost))
 
     def _launch(self, attempt: Attempt, launched: messages.Launched) -> None:
         self._run.saves.begin_attempt(launched.has_checkpoint)

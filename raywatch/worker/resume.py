@@ -41,6 +41,9 @@ class Resumption:
         resized = link.world_size != self.start.world_size
         if resized:  # a loader's state fits only its number of ranks
             self._own = self._own._replace(loader=None)
+        exact = (own.loader for own in snapshot.ranks.values() if own.older is None)
+        if shared := next((loader for loader in exact if loader and loader.shared), None):
+            self._own = self._own._replace(loader=shared)
         notes = [describe_resize(group, values, link.world_size) if link.rank == 0 else ""]
         notes.append(restore(group, values, link.rank))
         if snapshot.updated:

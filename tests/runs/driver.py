@@ -87,7 +87,10 @@ def fit(spec, filesystem):
         ),
     }
     module, _, name = spec["job"].rpartition(".")
-    function = getattr(importlib.import_module(f"tests.runs.{module or 'jobs'}"), name)
+    module = importlib.import_module(f"tests.runs.{module or 'jobs'}")
+    function = getattr(module, name)
+    if "dataset" in spec:
+        arguments["datasets"] = {"train": getattr(module, spec["dataset"])(config)}
     if spec.get("plain"):
         return TorchTrainer(function, **arguments).fit()
     hook = lambda incident: append(f"{folder}/incidents", incident.to_dict())  # noqa: E731

@@ -1,0 +1,1 @@
+"""Gives Ray Data a position: it runs a plan so that its blocks repeat, and deals their rows to the ranks."""
