@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import raywatch as api
 from raywatch.checkpoint.reading import entries, safetensors
@@ -36,6 +38,19 @@ def test_an_export_has_every_value(run, tmp_path, monkeypatch, sharded, block_by
     write(run, 5, sharded, CUTS, model=state)
     assert "model of step 5" in raywatch("export", run, tmp_path / "out.safetensors")
     assert_same(load_file(tmp_path / "out.safetensors"), state)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("fixture", ["format_1_varied", "format_2"])
+def test_an_export_of_each_format_has_what_torch_reads_there(tmp_path, fixture):
+    [checkpoint] = (Path(__file__).parents[1] / "state" / fixture).glob("raywatch/checkpoints/*")
+    whole = checkpoint / "model.pt"
+    if fixture == "format_2":
+        dcp_to_torch_save(checkpoint / "model", whole := tmp_path / "model.pt")
+    raywatch("export", checkpoint, tmp_path / "out")
+    assert_same(load_file(tmp_path / "out/model.safetensors"), torch.load(whole, weights_only=True))
+    [row] = json.loads(raywatch("checkpoints", checkpoint, "--json"))
+    assert (row["step"], row["problem"]) == (6, None) and {"model", "optimizer", "schedule"} < set(row["names"])
 
 
 @pytest.mark.slow
