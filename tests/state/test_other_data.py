@@ -270,6 +270,25 @@ def test_a_sampler_that_follows_the_training_is_not_read_early(storage):
     assert Run(storage).finish(function, 1)[0] == [0, 0, 1, 2, 3, 4]
 
 
+def test_recording_an_order_changes_no_random_number(storage):
+    def function(me):
+        outside = random.Random(1)
+
+        class Shuffles:
+            def __init__(self):
+                self.indices, self.generator = np.arange(9), np.random.default_rng(2)
+
+            def __iter__(self):
+                self.generator.shuffle(self.indices)
+                return ((index + outside.randrange(9) + random.randrange(9)) % 9 for index in self.indices)
+
+        torch.manual_seed(0), random.seed(0)
+        state, loader = (me or raywatch).track(sums={}), DataLoader(range(9), 3, sampler=Shuffles())
+        return [(batch.tolist(), random.random()) for _ in state.epochs(2) for batch in state.batches(loader)]
+
+    assert Run(storage).finish(function, 1)[0] == function(None)
+
+
 def test_a_long_order_is_left_on_the_node_once(tmp_path):
     def make(me):
         return DataLoader(range(80_000), 50, sampler=range(me.rank, 80_000, me.world_size))

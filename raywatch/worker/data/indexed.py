@@ -1,6 +1,7 @@
 """Passes over a map-style loader, which skip by index."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from raywatch.worker.data import order, recorded
 from raywatch.worker.data.passes import Item, Pass, Reader, rewound, with_last
 from raywatch.worker.data.recorded import Record
 from raywatch.worker.data.seeds import Seeds
+from raywatch.worker.data.stand_in import stand_in
 from raywatch.worker.data.twin import TwinLoader
 
 _CHANGED = "the dataset's size or its sampler has changed, so its epoch starts again"
@@ -88,10 +90,12 @@ class Indexed:
             self._record = None
 
     def _write_down(self, loader: DataLoader, at: Position, bases: dict[str, int]) -> Record | None:
-        def plan() -> order.Order:
-            yield from order.own_order(recorded.stand_in(loader), rewound(at), bases, self._reader.world_size)
+        def plan() -> Generator[tuple[Any, int], None, None]:
+            with stand_in(loader) as copies:
+                yield from order.own_order(copies, rewound(at), bases, self._reader.world_size)
 
-        return recorded.write_down(loader, plan(), self._reader) if self._reader.in_run else None
+        with closing(plan()) as whole:
+            return recorded.write_down(loader, whole, self._reader) if self._reader.in_run else None
 
     def _own(self, loader: DataLoader, at: Position, bases: dict[str, int], saved: LoaderState | None) -> Pass:
         reader, fresh = self._reader, self._write_down(loader, at, bases)

@@ -196,9 +196,8 @@ class Iterables:
         if all(records) and (found := gather((repeats, resized, rows, batches.first, before), reader)):
             repeats, resized = all(each[0] is not False for each in found), any(each[1] for each in found)
             rows, before = found[0][2], found[0][4]
-            if None not in (
-                firsts := {each[0] for each in records if each}
-            ):  # Ranks with one first batch read the same data.
+            firsts = {each[0] for each in records if each}
+            if None not in firsts:  # Ranks with the same first batch read the same data.
                 readers = [len(firsts), len({each[3] for each in found})]
         index, note, length = at.batch - before.get(SHIFT, 0), None, _length(loader, values)
         if resized:

@@ -1,16 +1,12 @@
 """The order of a sampler that raywatch cannot deal by itself, written down so that other ranks can finish it."""
 
 import copy
-from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
-from random import Random
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from raywatch.checkpoint.snapshot import LoaderState, Position
 from raywatch.worker.data import order
@@ -22,7 +18,6 @@ from raywatch.worker.data.seeding import random_states_kept
 MOST_SAMPLES = 2_000_000
 """In an epoch, on all ranks together. The records travel with each snapshot, at 5 bytes a sample."""
 _TAG = b"order"
-_COPIED = (list, dict, set, deque, np.ndarray, torch.Tensor, torch.Generator, Random, np.random.Generator)
 
 
 class Record(NamedTuple):
@@ -116,29 +111,6 @@ def _planned_samples(loader: Any) -> int:
     if order.is_regular(loader.batch_sampler) and hasattr(sampler := order.sampler_of(loader), "__len__"):
         return len(sampler)
     return len(loader.dataset)
-
-
-def stand_in(loader: DataLoader) -> Any:
-    """Has copies of the loader's samplers, so that the real ones are read no sooner than their batches are due."""
-    kept = {id(each): each for each in (loader.dataset, whole_dataset(loader))}
-    return SimpleNamespace(sampler=_copy(loader.sampler, kept), batch_sampler=_copy(loader.batch_sampler, kept))
-
-
-def _copy(value: Any, made: dict[int, Any]) -> Any:
-    if id(value) in made:
-        return made[id(value)]
-    if isinstance(value, (*_COPIED, np.random.RandomState)):
-        return copy.deepcopy(value, made)
-    is_sampler = hasattr(value, "__iter__") and hasattr(value, "__dict__")
-    if hasattr(value, "__next__") and not is_sampler:
-        return copy.deepcopy(value, made)  # A generator raises TypeError.
-    # torch's wrappers of a sampler have no `__iter__`, and are datasets.
-    wraps = hasattr(value, "__dict__") and any("sampler" in name for name in vars(value))
-    if isinstance(value, (type, torch.nn.Module)) or not (wraps or (is_sampler and not isinstance(value, Dataset))):
-        return value
-    made[id(value)] = twin = copy.copy(value)
-    vars(twin).update({name: _copy(each, made) for name, each in vars(value).items()})
-    return twin
 
 
 def find_share(loader: DataLoader, fresh: Record | None, reader: Reader) -> tuple[int, int]:
