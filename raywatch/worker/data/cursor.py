@@ -68,8 +68,10 @@ class Data:
         parts = {"loader": loader, "dataset": loader.dataset} if by_index else _parts_of(loader)
         bases = self._begin_pass(parts, at)
         if hasattr(loader, "open_pass"):  # Ray Data, which keeps its own position
-            opened: Pass = loader.open_pass(at, saved, bases)
-            return opened
+            opened: Pass | str = loader.open_pass(at, saved, bases)
+            if not isinstance(opened, str):
+                return opened
+            self._reader.say(opened)  # why it cannot; it then counts as any other iterable
         if by_index:
             opened, plan = prepared.plan_pass(loader, at, bases, self._reader)
             return opened._replace(items=self._indexed.load(loader.base_dataloader, opened.start, bases, plan))
