@@ -108,7 +108,19 @@ def ids(rows):
     return [row["id"] for row in rows]
 
 
+def prepared(me):
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader
+
+    PartialState(cpu=True)
+    try:
+        return prepare_data_loader(DataLoader(range(24), 2, True), None, 2, me.rank, use_stateful_dataloader=True)
+    finally:
+        PartialState._reset_state()
+
+
 ITERABLES = {
+    "accelerate with state": partial(by_epochs, make=prepared, above=True, epochs=3),
     "generator": partial(by_epochs, make=noisy),
     "list": partial(by_epochs, make=lambda me: list(noisy(me))),
     "loader": partial(by_epochs, make=lambda me: DataLoader(Strided(me), 4), above=True),

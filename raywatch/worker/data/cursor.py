@@ -26,6 +26,7 @@ class Data:
 
     def begin_loop(self) -> None:
         self._indexed, self._iterables = Indexed(self._seeds, self._reader), Iterables(self._seeds, self._reader)
+        self._shared = prepared.SharedGenerator()
 
     def resume_before(self, epoch: int) -> None:
         self._epochs.resume_before(epoch, self._seeds.values)
@@ -35,6 +36,7 @@ class Data:
         self._seeds.end_epoch()
         self._epochs.end_epoch(self._seeds.values)
         self._iterables.end_epoch()
+        self._shared.store(self._seeds.values)
 
     def carried_into(self, epoch: int) -> LoaderState | None:
         return self._iterables.carried_into(epoch)
@@ -78,13 +80,15 @@ class Data:
         if not is_prepared and order.is_indexed(loader):
             return self._indexed.open(loader, at, bases, saved)
         has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        if has_state and has_exact_state(loader) and not (is_prepared and not loader.use_stateful_dataloader):
+        if has_state and has_exact_state(loader) and (not is_prepared or prepared.has_exact_state(loader)):
 
             def begin_again() -> None:
                 self._epochs.begin_pass(parts, at.epoch, self._seeds.values)
                 self._seeds.reseed_iterator(bases, at.epoch)
 
             return self._iterables.open_stateful(loader, at, bases, saved, limit, begin_again)
+        if is_prepared:
+            self._shared.begin_pass(loader, self._seeds.values)
         ahead = has_state or self.look_ahead
         how = Reading(limit, ahead, ahead or self._endless or limit is not None, self._endless)
         return self._iterables.open(loader, at, bases, saved, how)

@@ -16,6 +16,9 @@ from raywatch.worker.data.passes import Item, Pass, Reader, rewound
 from raywatch.worker.data.peers import gather
 from raywatch.worker.data.seeding import LIBRARIES
 from raywatch.worker.data.seeds import Use, offset
+from raywatch.worker.data.source import PREFIX
+
+_GENERATOR = PREFIX + "generator"
 
 
 def is_prepared(loader: Any) -> bool:
@@ -30,6 +33,31 @@ def deals_by_index(loader: Any) -> bool:
     )
     batched = base.batch_sampler is not None or isinstance(base.sampler, BatchSampler)
     return plain and batched and not isinstance(base.dataset, IterableDataset)
+
+
+def has_exact_state(loader: Any) -> bool:
+    """Its state leaves out the order of a map-style dataset."""
+    return loader.use_stateful_dataloader and isinstance(loader.dataset, IterableDataset)
+
+
+class SharedGenerator:
+    """The one that Accelerate keeps alike on all ranks. It runs on across epochs, so its state is stored."""
+
+    def __init__(self) -> None:
+        self._generator: torch.Generator | None = None
+
+    def begin_pass(self, loader: Any, values: dict[str, int]) -> None:
+        generator, first = getattr(loader, "synchronized_generator", None), self._generator is None
+        if isinstance(generator, torch.Generator) and generator is not loader.generator:
+            if first and _GENERATOR in values:
+                state = bytearray(values[_GENERATOR].to_bytes(len(generator.get_state()), "little"))
+                generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+            self._generator = generator
+            self.store(values)
+
+    def store(self, values: dict[str, int]) -> None:
+        if self._generator is not None:
+            values[_GENERATOR] = int.from_bytes(self._generator.get_state().numpy().tobytes(), "little")
 
 
 def plan_pass(loader: Any, at: Position, bases: dict[str, int], reader: Reader) -> tuple[Pass, order.Order]:
