@@ -53,6 +53,10 @@ class LoaderState(NamedTuple):
     streams: tuple[bytes, ...] = ()
     """Where each `state.stream` stands."""
 
+    def plain(self) -> tuple:
+        """As a checkpoint has it: the fields that format 1 lacks are there only if they are used."""
+        return tuple(self) if self.shared or self.streams else self[:3]
+
 
 class Older(NamedTuple):
     """Says that a rank's own state is from before the snapshot that it stands in."""
