@@ -47,6 +47,8 @@ class Presumed(NamedTuple):
     """Of every byte. None in a rescue, which cannot wait for that."""
     moved: bool
     """They have changed in this attempt. Tensors that were seeded alike and not yet trained prove nothing."""
+    sampled: str = ""
+    """Of a few values of each tensor, which a rescue has too."""
 
 
 Presumptions = Mapping[tuple[str, Team], Presumed]

@@ -37,7 +37,8 @@ class Presumptions:
                 forms = repr((structure, [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]))
                 sampled = digest(b"".join(sample(tensors, self._group.side, deadline or time.monotonic() + _DEVICE_S)))
                 moved = self._first.setdefault(key, sampled) != sampled
-                found[key] = Presumed(digest(forms.encode()), None if deadline else _digest_all(tensors), moved)
+                values = None if deadline else _digest_all(tensors)
+                found[key] = Presumed(digest(forms.encode()), values, moved, sampled)
         return found
 
 

@@ -88,7 +88,7 @@ class Stager:
     ) -> Staged:
         """The caller sees to it that no update runs meanwhile. Unless it is `needed`, the copy may be skipped.
 
-        `alone`: one rank copies all that is not sharded, and one of each team all that is.
+        `alone`: rank 0 copies all that is not sharded.
         Raises Spoilt, TimeoutError, or OSError if the node has no room even on disk.
         """
         deadline, side = time.monotonic() + timeout_s, self._group.side
@@ -110,7 +110,8 @@ class Stager:
             moment = "-".join([self._link.resume.attempt, *map(str, map(int, (*staged.key, updated)))])
             to_host, share = partial(on_host, side=side, deadline=deadline), Share()
             if teams:
-                dealing = replace(deal, whole=deal.whole or alone), survivors, to_host, deadline
+                # After the loop, replicas may have been given other weights.
+                dealing = replace(deal, whole=deal.whole or capture.position.final), survivors, to_host, deadline
                 share = self.portions.share(teams, moment, capture, *dealing, look)
             if not parts and not share.portions:
                 presumed = None if alone else self.presumptions.read(None if training else deadline)

@@ -243,10 +243,26 @@ def deepspeed3(model):
     return _deepspeed(model, 3)
 
 
-def fsdp2_with_adafactor(model):
-    """Its state is neither shaped nor sharded as the parameters are."""
+class Factored(torch.optim.Optimizer):
+    """Its state is a DTensor of another shape, a plain tensor made from the rank's own rows, and a number."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (each for each in self.param_groups[0]["params"] if each.dim() == 2):
+            state, gradient = self.state[parameter], parameter.grad
+            state["rows"] = state.get("rows", 1) + gradient.square().sum(1, keepdim=True)
+            state["mine"] = state.get("mine", 1) + gradient.to_local().square().sum()
+            state["count"] = state.get("count", 0) + 1
+            step = (gradient / state["rows"]).to_local() / state["mine"] / state["count"]
+            parameter.to_local().sub_(step, alpha=self.param_groups[0]["lr"])
+
+
+def fsdp2_with_odd_state(model):
     model = _shard(model, _mesh(dp=dist.get_world_size()))
-    return _plain(model, torch.optim.Adafactor(model.parameters(), lr=0.1, foreach=False))
+    return _plain(model, Factored(model.parameters()))
 
 
 def build(kind):

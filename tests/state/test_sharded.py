@@ -20,7 +20,7 @@ from tests.state.sharded_jobs import Job, Net
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
-ALONE = ["fsdp2_with_extras", "fsdp2_with_adafactor", "compiled", "lora", "tp", "zero", "fsdp1", "fsdp1_original"]
+ALONE = ["fsdp2_with_extras", "fsdp2_with_odd_state", "compiled", "lora", "tp", "zero", "fsdp1", "fsdp1_original"]
 ALONE += ["experts", "stages", "deepspeed1", "deepspeed2", "deepspeed3"]
 WORKERS = {**dict.fromkeys(ALONE, 2), "fsdp2_over_tp": 4, "hsdp": 4, "ddp_over_tp": 4}
 FIXTURE = Path(__file__).parent / "format_2"
@@ -87,7 +87,8 @@ def test_each_kind_ends_on_the_weights_of_a_run_with_no_fault(kind, storage, tmp
     assert run.fail(job, workers, Fault("kill_node", 1, "restored", 0)).step == lost.step
     assert lasting(run.newest()) == frozen and bool(frozen) == (kind == "lora")
     warnings = run.said("warning")
-    assert len(warnings) == (kind == "experts") and all("differs between ranks" in each for each in warnings)
+    assert len(warnings) == (kind in ("experts", "fsdp2_with_odd_state"))
+    assert all("differs between ranks" in each for each in warnings)
 
     run.snapshots.secure()
     run = MirroredRun(storage)
