@@ -11,10 +11,13 @@ from raywatch.checkpoint.snapshot import LoaderState, Position
 from raywatch.worker.data import order, recorded
 from raywatch.worker.data.passes import Item, Pass, Reader, rewound, with_last
 from raywatch.worker.data.recorded import Record
+from raywatch.worker.data.seeding import random_states_kept
 from raywatch.worker.data.seeds import Seeds
 from raywatch.worker.data.stand_in import stand_in
 from raywatch.worker.data.twin import TwinLoader
 
+_COMPARED = 32
+"""So many batches of two copies show whether a sampler is seeded."""
 _CHANGED = "the dataset's size or its sampler has changed, so its epoch starts again"
 _LOST = "a rank's share of this epoch was lost with its node, so the epoch starts again"
 _NO_RECORD = (
@@ -89,10 +92,12 @@ class Indexed:
         except Exception:  # indices that cannot be pickled
             self._record = None
 
-    def _write_down(self, loader: DataLoader, at: Position, bases: dict[str, int]) -> Record | None:
+    def _write_down(
+        self, loader: DataLoader, at: Position, bases: dict[str, int], batches: int | None = None
+    ) -> Record | None:
         def plan() -> Generator[tuple[Any, int], None, None]:
             with stand_in(loader) as copies:
-                yield from order.own_order(copies, rewound(at), bases, self._reader.world_size)
+                yield from islice(order.own_order(copies, rewound(at), bases, self._reader.world_size), batches)
 
         with closing(plan()) as whole:
             return recorded.write_down(loader, whole, self._reader) if self._reader.in_run else None
@@ -103,20 +108,21 @@ class Indexed:
         if before and not (fresh and list(chain(*fresh.batches)) == list(chain(*before.batches))):
             return self._play(loader, at, bases, before)  # The sampler is not seeded.
         plan = order.own_order(loader, at, bases, reader.world_size, reader.moved)
+        again = self._write_down(loader, at, bases, _COMPARED) if fresh and not at.batch else None
+        if fresh and again and again.batches != fresh.batches[:_COMPARED]:
+            with random_states_kept():  # It is not seeded, so only the sampler itself can tell its order.
+                drawn = list(islice(plan, 2 * len(fresh.batches)))
+            fresh, plan = recorded.write_down(loader, iter(drawn), reader), chain(drawn, plan)
         self._keep(fresh, at)
         return self._pass(loader, at, bases, self._compared(plan, fresh, at, loader) if fresh else plan)
 
     def _compared(self, plan: order.Order, record: Record, at: Position, loader: DataLoader) -> order.Order:
-        """Gives the sampler's own order, and sees to it that no other stays on record."""
-        expected = iter(record.rest(at))
-        for number, (indices, samples) in enumerate(plan):
-            if self._record is not None and recorded.as_recorded(indices, loader) != next(expected, None):
-                self._record = None
-                if not number and not at.batch:  # It is not seeded, so only the sampler itself can tell its order.
-                    rest = [(indices, samples), *islice(plan, 2 * len(record.batches))]
-                    self._keep(recorded.write_down(loader, iter(rest), self._reader), at)
-                    yield from chain(rest, plan)
-                    return
+        """Gives the sampler's own order, and drops the record if that parts from it."""
+        expected = chain.from_iterable(record.rest(at))
+        for indices, samples in plan:
+            if self._record is not None:
+                batch = recorded.as_recorded(indices, loader)
+                self._record = self._record if batch == list(islice(expected, len(batch))) else None
             yield indices, samples
 
     def _play(self, loader: DataLoader, at: Position, bases: dict[str, int], record: Record) -> Pass:
