@@ -1,87 +1,103 @@
-import contextlib
-import shutil
+import functools
+import json
+import multiprocessing.forkserver
+from pathlib import Path
 
 import pytest
 
 pl = pytest.importorskip("lightning.pytorch")
 
 import torch  # noqa: E402
-from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
-from torchdata.stateful_dataloader import StatefulDataLoader  # noqa: E402
+from lightning.pytorch.callbacks import StochasticWeightAveraging  # noqa: E402
+from torch.utils.data import DataLoader  # noqa: E402
 
 import raywatch.lightning  # noqa: E402
 from raywatch import frameworks  # noqa: E402
+from tests.integrations import lit  # noqa: E402
 from tests.integrations.harness import Script, files_in  # noqa: E402
-from tests.integrations.lit import EPOCHS, QUIET, STEPS_IN_EPOCH, Module  # noqa: E402
-from tests.runs.faults import Fault  # noqa: E402
+from tests.runs.faults import Fault as RealFault  # noqa: E402
+from tests.state.harness import Fault, ProcessCrew, folder  # noqa: E402
+from tests.state.run import OPEN_RUNS, Run  # noqa: E402
+
+RELEASED = Path(__file__).parent / "released_lightning"
 
 
-def test_it_resumes_after_a_crash_and_moves_on_a_notice(cluster):
-    crash, notice = STEPS_IN_EPOCH + 20, STEPS_IN_EPOCH + 3
-    faults = [Fault("kill", step=crash), Fault("notice", rank=0, step=notice, after=0, seconds=600)]
-    run = Script(cluster, "lit", faults, linger=True)
-    run.wait(lambda: run.fired(0), "the fault")
-    run.wait(lambda: run.fired(1), "the notice")
-    run.wait(lambda: len(run.incidents) == 2, "the move")
-    run.hurry()
-
-    total = EPOCHS * STEPS_IN_EPOCH
-    assert run.value() == {"step": total, "lr": 1e-3 * 0.5**EPOCHS}
-    killed, moved = run.incidents
-    assert (killed["cause"], killed["resumed_step"]) == ("process_killed", STEPS_IN_EPOCH)
-    assert (moved["cause"], moved["action"]) == ("preemption", "move")
-    reports = run.lines("reports")
-    assert notice < min(report["step"] for report in reports if report["interim"]) <= moved["resumed_step"]
-    assert [report["epoch"] for report in reports if not report["interim"]] == list(range(EPOCHS))
-
-    # Where a step was redone, its last batch is the one that counts.
-    batches = [{(epoch, step): samples for epoch, step, samples in run.lines(f"batches-{rank}")} for rank in (0, 1)]
-    for epoch in range(EPOCHS):
-        seen = [sample for rank in batches for at, samples in rank.items() if at[0] == epoch for sample in samples]
-        assert sorted(seen) == list(range(4 * STEPS_IN_EPOCH))
-    checkpoint = run.finish()["checkpoint"]
-    kept = sorted(run.path.glob("checkpoint_*/checkpoint.ckpt"))
-    assert [torch.load(path)["global_step"] for path in kept] == [total - STEPS_IN_EPOCH, total], "num_to_keep is 2"
-    assert files_in(checkpoint) == {"checkpoint.ckpt"}
-    assert torch.load(f"{checkpoint}/checkpoint.ckpt")["global_step"] == total
+@pytest.fixture(scope="module", autouse=True)
+def forks_with_lightning():
+    server = multiprocessing.forkserver._forkserver
+    before = server._preload_modules
+    server._stop()
+    server.set_forkserver_preload([*before, lit.__name__])
+    yield
+    server._stop()
+    server.set_forkserver_preload(before)
+    for run in list(OPEN_RUNS):
+        run.close()
 
 
-@pytest.fixture
-def fit_alone(monkeypatch, tmp_path):
-    """Fits in this process, with a folder in place of Ray Train and a checkpoint wherever one may be taken."""
+class Fit:
+    """One run of a variant, without Ray. Each attempt but the last ends in one of the faults."""
 
-    def keep(saved, name, metrics, interim):
-        shutil.copy(saved, tmp_path / str(metrics["step"]))
+    def __init__(self, path, variant, faults=(), workers=None, **config):
+        path.mkdir(exist_ok=True)
+        self.path, self.run = path, Run(folder(path / "run"), crew=ProcessCrew, step_s=0.001, budget=1e-9)
+        function = functools.partial(lit.fit_in_crew, {"folder": str(path), "variant": variant, **config})
+        workers = workers or [2] * (len(faults) + 1)
+        for fault, count in zip(faults, workers, strict=False):
+            self.run.fail(function, count, fault)
+        self.values = self.run.finish(function, workers[-1])
 
-    monkeypatch.setattr(raywatch.lightning, "broadcast_from_rank_zero", lambda value: value)
-    monkeypatch.setattr(raywatch.lightning, "report_saved", keep)
-    monkeypatch.setattr(raywatch.lightning.SaveClock, "due", lambda _: True)
+    def lines(self, name):
+        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
 
-    def fit(loader_class, step=None):
-        path = step and str(tmp_path / str(step))
-        monkeypatch.setattr(raywatch.lightning, "newest_checkpoint", lambda _: contextlib.nullcontext(path))
-        monkeypatch.setattr(frameworks, "_first_trainer", None)
-        seen = []
-        module = Module(lambda *batch: seen.append(batch))
-        trainer = pl.Trainer(max_epochs=3, accumulate_grad_batches=2, accelerator="cpu", **QUIET)
-        raywatch.lightning.fit(trainer, module, loader_class(range(6), sampler=DistributedSampler(range(6), 1, 0)))
-        return seen, module.layer.weight.tolist()
+    def once(self, name):
+        """An attempt writes a line again if the one before had come that far."""
+        return list({json.dumps(line): line for line in self.lines(name)}.values())
 
-    return fit
+    def samples(self, epoch, ranks=2):
+        batches = {(rank, index): each for rank in range(ranks) for at, index, each in self.lines(f"batches-{rank}") if at == epoch}
+        return [sample for batch in batches.values() for sample in batch]
 
+    @property
+    def redone(self):
+        return [reached - each.step for reached, each in zip(self.run.reached, self.run.rescues, strict=True)]
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_second_trainer_is_refused(fit_alone):
-    fit_alone(DataLoader)
-    with pytest.raises(ValueError, match="another Trainer"):
-        raywatch.lightning.fit(
-            pl.Trainer(max_epochs=3, accelerator="cpu", **QUIET), Module(print), DataLoader(range(6))
-        )
+    def assert_equals(self, other):
+        for name in ("batches-0", "batches-1", "logged", "reports"):
+            assert self.once(name) == other.lines(name), name
+        assert self.values == other.values
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("loader_class", "steps"), [(StatefulDataLoader, range(1, 10)), (DataLoader, (3, 6, 9))])
-def test_resuming_from_any_checkpoint_gives_the_same_batches_and_weights(fit_alone, loader_class, steps):
-    batches, weights = fit_alone(loader_class)
-    for step in steps:
-        assert fit_alone(loader_class, step) == (batches[2 * step :], weights), step
+@pytest.fixture(scope="module")
+def without_faults(tmp_path_factory):
+    return functools.cache(lambda variant: Fit(tmp_path_factory.mktemp(variant), variant))
+
+
+FAULTS = {
+    "plain": [
+        (Fault("kill", 1, "step", 0, 3), 0),
+        (Fault("raise", 0, "step", 1, 0), 0),
+        (Fault("move", 1, "step", 1, 2), 0),
+        (Fault("kill", 0, "epoch end", 1), 1),
+        (Fault("kill", 1, "updated", 2, 2), 0),
+        (Fault("kill", 1, "validation", 3, 5), 1),
+    ],
+    "datamodule": [
+        (Fault("kill", 1, "step", 0, 5), 0),
+        (Fault("kill", 0, "validation", 1, 2), 0),
+        (Fault("kill", 1, "validation", 1, 5), 1),
+        (Fault("move", 0, "step", 2, 3), 0),
+    ],
+    "manual": [(Fault("kill", 0, "step", 0, 4), 0), (Fault("kill", 1, "step", 2, 1), 0)],
+    "several": [(Fault("kill", 1, "step", 1, 3), 0)],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", FAULTS)
+def test_faults_change_no_batch_weight_logged_value_or_best_model(tmp_path, without_faults, variant):
+    faults, redone = zip(*FAULTS[variant], strict=True)
+    fit = Fit(tmp_path, variant, faults)
+    fit.assert_equals(without_faults(variant))
+    assert fit.redone == list(redone)
+    assert fit.run.said("warning") == []

@@ -1,0 +1,97 @@
+"""What `self.log` and torchmetrics have summed so far in an epoch, which Lightning's checkpoints leave out."""
+
+import copy
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
+from torch import nn
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+_SUMS = ("value", "cumulated_batch_size", "_forward_cache", "_update_count", "has_reset")
+_LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_WITHIN_EPOCH = ("_first_loop_iter", "_current_fx")
+"""Without these, the next `self.log` counts as the epoch's first and resets the sums."""
+
+
+class Logged:
+    def __init__(self, trainer: pl.Trainer, modules: dict[str, nn.Module]) -> None:
+        """`modules` are searched for torchmetrics."""
+        self._trainer = trainer
+        self._metrics = {
+            name: each
+            for root, module in modules.items()
+            for name, each in module.named_modules(prefix=root)
+            if isinstance(each, Metric)
+        }
+        self._names = {id(metric): name for name, metric in self._metrics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        # The trainer's public properties would compute the epoch's values, which may wait for the other ranks.
+        connector = vars(self._trainer._logger_connector)
+        return {
+            "metrics": {name: _metric_state(metric) for name, metric in self._metrics.items()},
+            "sums": {key: self._describe(result) for key, result in self._trainer.fit_loop.epoch_loop._results.items()},
+            "latest": {name: {key: _packed(value) for key, value in connector[name].items()} for name in _LATEST},
+            "within_epoch": {name: connector[name] for name in _WITHIN_EPOCH},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, metric in self._metrics.items():
+            # The members of a collection share tensors only once they have found that they are alike.
+            for key, value in {**state["metrics"].get(name, {}), "_computed": None}.items():
+                setattr(metric, key, copy.deepcopy(value))
+        results = self._trainer.fit_loop.epoch_loop._results
+        results.clear()
+        results.update({key: self._rebuild(entry) for key, entry in state["sums"].items()})
+        connector = vars(self._trainer._logger_connector)
+        connector.update(state["within_epoch"])
+        for name, values in state["latest"].items():
+            connector[name] = {key: _unpacked(value) for key, value in values.items()}
+
+    def _describe(self, result: _ResultMetric) -> dict[str, Any]:
+        meta, sync, fields = result.meta, result.meta.sync, vars(result)
+        entry = {name: _packed(fields[name]) for name in _SUMS if name in fields}
+        if not result.is_tensor:
+            entry["value"] = self._names.get(id(result.value))
+        entry["meta"] = {**vars(meta), "reduce_fx": meta.reduce_fx.__name__, "_sync": None}
+        entry["sync"] = result.is_tensor, sync.should, sync.rank_zero_only, getattr(sync.group, "group_name", None)
+        return entry
+
+    def _rebuild(self, entry: dict[str, Any]) -> _ResultMetric:
+        is_tensor, should, rank_zero_only, group = entry["sync"]
+        meta = _Metadata(**entry["meta"])
+        group = group and _resolve_process_group(group)
+        meta.sync = _Sync(self._trainer.strategy.reduce, should, rank_zero_only, _group=group)
+        result = _ResultMetric(meta, is_tensor)
+        vars(result).update({name: _unpacked(entry[name]) for name in _SUMS if name in entry})
+        if not is_tensor:
+            name, module = entry["value"], self._trainer.lightning_module
+            result.value = self._metrics[name] if name else module.get_submodule(meta.metric_attribute or "")
+        return result
+
+
+def _packed(value: Any) -> Any:
+    """A logged value on the CPU becomes a number and its dtype, which pickle much faster than a tensor."""
+    if isinstance(value, torch.Tensor):
+        return (value.item(), str(value.dtype)) if value.is_cpu and not value.dim() else value.detach()
+    return value
+
+
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return torch.tensor(value[0], dtype=getattr(torch, value[1].removeprefix("torch.")), device="cpu")
+    return value
+
+
+def _metric_state(metric: Metric) -> dict[str, Any]:
+    state = metric.metric_state
+    for name, value in state.items():
+        # The metric would join them in the end anyway. Until then, each step would pickle one more tensor.
+        joins = isinstance(value, list) and len(value) > 1 and metric._reductions[name] is dim_zero_cat
+        if joins and len({(part.shape[1:], part.dtype, part.device) for part in value}) == 1:
+            value[:] = [dim_zero_cat(value)]
+    return {**state, "_update_count": metric.update_count}

@@ -1,0 +1,39 @@
+"""The configurations of a Lightning trainer that cannot go on exactly after a fault."""
+
+import inspect
+
+import lightning.pytorch as pl
+from lightning.pytorch import callbacks
+
+_CALLBACKS = {
+    callbacks.BaseFinetuning: (
+        "adds parameter groups during the fit",
+        "Give the optimizer all its groups at the start, with a scheduler that holds the later ones at lr 0",
+    ),
+    callbacks.ModelPruning: (
+        "changes the model's parameters during the fit",
+        "Prune before or after the fit, with torch.nn.utils.prune",
+    ),
+    callbacks.StochasticWeightAveraging: (
+        "replaces the scheduler during the fit",
+        "Use lightning.pytorch.callbacks.WeightAveraging",
+    ),
+    callbacks.LearningRateFinder: ("trains on its own within the fit", "Find the rate in a run of its own"),
+    callbacks.BatchSizeFinder: ("trains on its own within the fit", "Find the size in a run of its own"),
+}
+_OR = "Or call trainer.fit yourself, with RayTrainReportCallback and a ckpt_path from ray.train.get_checkpoint()"
+
+
+def refuse_inexact(trainer: pl.Trainer) -> None:
+    """Raises ValueError, with what to change."""
+    found = [
+        (f"the callback {type(callback).__name__} {what}", change)
+        for callback in trainer.callbacks
+        for kind, (what, change) in _CALLBACKS.items()
+        if isinstance(callback, kind)
+    ]
+    if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+        found.append(("training_step(dataloader_iter) fetches its batches itself", "Take (batch, batch_idx) instead"))
+    if found:
+        said = " ".join(f"{what[0].upper()}{what[1:]}. {change}." for what, change in found)
+        raise ValueError(f"raywatch.lightning.fit could not resume this fit exactly. {said} {_OR}")
