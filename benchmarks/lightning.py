@@ -1,0 +1,10 @@
+"""A Lightning classifier under raywatch and under Ray Train: its healthy steps, and what one crash costs."""
+
+import sys
+
+from benchmarks.frameworks import main
+
+STEPS_IN_EPOCH = 250
+
+if __name__ == "__main__":
+    sys.exit(main("lightning", __doc__, STEPS_IN_EPOCH))
