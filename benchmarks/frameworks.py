@@ -36,17 +36,21 @@ def measure(run: Run, save_every: int) -> Sample:
     return {"step_s": sum(times) / len(times), "median_step_s": times[len(times) // 2], **crash}
 
 
-def main(name: str, description: str | None, save_every: int, argv: list[str] | None = None) -> int:
+def main(
+    name: str, description: str | None, save_every: int, argv: list[str] | None = None, nodes: int = WORKERS
+) -> int:
     """Runs `benchmarks.jobs.<name>`, which saves in the framework's own way every `save_every` steps."""
     flags = parser(description)
     flags.add_argument("--trial", action="store_true", help="try it out with few steps")
     options = flags.parse_args(argv)
-    results = Results(options.results / "trial" if options.trial and options.results == FOLDER else options.results, name)
+    results = Results(
+        options.results / "trial" if options.trial and options.results == FOLDER else options.results, name
+    )
     results.drop() if options.fresh else results.drop_other_sittings()
     save_every, samples = 10 if options.trial else save_every, {}
     for contender in CONTENDERS:
         with Cluster(nodes=0) as cluster:
-            fill(cluster, WORKERS)
+            fill(cluster, nodes)
             run = ScriptRun(cluster, f"benchmarks.jobs.{name}", watched=contender == "raywatch", save_every=save_every)
             try:
                 samples[contender] = measure(run, save_every)

@@ -41,7 +41,10 @@ class BestModels:
             path = Path(saver.best_model_path)
             if saver.best_model_score is None or "://" in saver.best_model_path or path.exists():
                 continue
-            partial, stored = path.with_name(f".{path.name}.{self._link.rank}"), self._place(index, saver.best_model_score)
+            partial, stored = (
+                path.with_name(f".{path.name}.{self._link.rank}"),
+                self._place(index, saver.best_model_score),
+            )
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 copy_files(stored, str(partial), self._storage, LocalFileSystem())

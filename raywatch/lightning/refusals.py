@@ -33,7 +33,7 @@ def refuse_inexact(trainer: pl.Trainer) -> None:
         if isinstance(callback, kind)
     ]
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
-        found.append(("training_step(dataloader_iter) fetches its batches itself", "Take (batch, batch_idx) instead"))
+        found.append(("its training_step(dataloader_iter) fetches batches itself", "Take (batch, batch_idx) instead"))
     if found:
         said = " ".join(f"{what[0].upper()}{what[1:]}. {change}." for what, change in found)
         raise ValueError(f"raywatch.lightning.fit could not resume this fit exactly. {said} {_OR}")

@@ -10,7 +10,7 @@ from raywatch.diagnose.phases import Phase
 from raywatch.frameworks import resumed_position, start_from
 from raywatch.lightning.best import BestModels
 from raywatch.lightning.loaders import LoaderSource, every_rank_reads_the_same
-from raywatch.lightning.progress import progress_in_checkpoint, read_progress, set_epoch, set_progress
+from raywatch.lightning.progress import progress_in_checkpoint, set_epoch, set_progress
 from raywatch.lightning.refusals import refuse_inexact
 from raywatch.lightning.state import TrainerState
 from raywatch.messages.snapshots import Say

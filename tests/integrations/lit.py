@@ -176,6 +176,9 @@ def build(variant):
             "sampled": DataLoader(range(100, 200), 2, sampler=SubsetRandomSampler(range(SAMPLES))),
         }
         return Module, loaders, {"max_epochs": 2}
+    if variant == "ray data":
+        rows = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2)
+        return Module, [rows, loaders[1]], {"max_epochs": 2}
     if variant == "undealt":
         return Module, [DataLoader(Stream(dealt=False), 2)], {"max_epochs": 1, "limit_val_batches": 0}
     stopping = {"max_epochs": 9, "callbacks": [EarlyStopping("score", patience=2)]}
@@ -197,7 +200,8 @@ def run_fit(config, rank, fault, prepare=lambda trainer: trainer, **settings):
         torch.manual_seed(rank)
     options["callbacks"] = [*options.get("callbacks", ()), counter, saver]
     trainer = pl.Trainer(logger=Notes(config, rank), **QUIET, **options, **settings)
-    raywatch.lightning.fit(prepare(trainer), module, *arguments)
+    fit = pl.Trainer.fit if config.get("untracked") else raywatch.lightning.fit
+    fit(prepare(trainer), module, *arguments)
     best = Path(saver.best_model_path)
     return {
         "weights": _numbers(module.state_dict()),

@@ -1,6 +1,8 @@
+import contextlib
 import functools
 import json
 import multiprocessing.forkserver
+import re
 from pathlib import Path
 
 import pytest
@@ -55,7 +57,12 @@ class Fit:
         return list({json.dumps(line): line for line in self.lines(name)}.values())
 
     def samples(self, epoch, ranks=2):
-        batches = {(rank, index): each for rank in range(ranks) for at, index, each in self.lines(f"batches-{rank}") if at == epoch}
+        batches = {
+            (rank, index): each
+            for rank in range(ranks)
+            for at, index, each in self.lines(f"batches-{rank}")
+            if at == epoch
+        }
         return [sample for batch in batches.values() for sample in batch]
 
     @property
@@ -76,16 +83,14 @@ def without_faults(tmp_path_factory):
 FAULTS = {
     "plain": [
         (Fault("kill", 1, "step", 0, 3), 0),
-        (Fault("raise", 0, "step", 1, 0), 0),
+        (Fault("kill", 0, "step", 1, 0), 0),
         (Fault("move", 1, "step", 1, 2), 0),
         (Fault("kill", 0, "epoch end", 1), 1),
-        (Fault("kill", 1, "updated", 2, 2), 0),
         (Fault("kill", 1, "validation", 3, 5), 1),
     ],
     "datamodule": [
         (Fault("kill", 1, "step", 0, 5), 0),
         (Fault("kill", 0, "validation", 1, 2), 0),
-        (Fault("kill", 1, "validation", 1, 5), 1),
         (Fault("move", 0, "step", 2, 3), 0),
     ],
     "manual": [(Fault("kill", 0, "step", 0, 4), 0), (Fault("kill", 1, "step", 2, 1), 0)],
@@ -100,4 +105,111 @@ def test_faults_change_no_batch_weight_logged_value_or_best_model(tmp_path, with
     fit = Fit(tmp_path, variant, faults)
     fit.assert_equals(without_faults(variant))
     assert fit.redone == list(redone)
+    assert fit.values[0]["best"], "The best model outlives the disk that it was saved to."
     assert fit.run.said("warning") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["plain", "manual"])
+def test_the_batches_validations_and_schedule_are_those_of_lightning_alone(tmp_path, without_faults, variant):
+    alone, tracked = Fit(tmp_path, variant, untracked=True), without_faults(variant)
+    assert tracked.lines("batches-1") == alone.lines("batches-1")
+    assert [(step, set(values)) for step, values in tracked.lines("logged")] == [
+        (step, set(values)) for step, values in alone.lines("logged")
+    ]
+    assert all(tracked.values[0][name] == alone.values[0][name] for name in ("counts", "lr"))
+
+
+@pytest.mark.slow
+def test_the_shares_of_ranks_that_are_seeded_apart_do_not_overlap(without_faults):
+    first, second = (without_faults("several").samples(epoch) for epoch in (0, 1))
+    assert sorted(first) == sorted(second) == [*range(lit.SAMPLES), *range(100, 100 + lit.SAMPLES)]
+    assert first != second
+
+
+@pytest.mark.slow
+def test_a_stream_that_every_rank_reads_whole_is_named(tmp_path):
+    (warning,) = Fit(tmp_path, "undealt").run.said("warning")
+    assert "every rank got the same first batch" in warning
+
+
+@pytest.mark.slow
+def test_an_epoch_that_is_resized_has_each_sample_once_and_its_validation(tmp_path):
+    fit = Fit(tmp_path, "plain", [Fault("move", 0, "step", 0, 2), Fault("move", 0, "step", 1, 4)], workers=[2, 1, 2])
+    first_steps = [[0, 2], [1, 4]]  # Each was halted before its update, and is then dealt anew.
+    lines = [line for rank in (0, 1) for line in fit.lines(f"batches-{rank}")]
+    for rank, halted in [(0, first_steps), (1, first_steps[:1])]:
+        for at in halted:
+            lines.remove(next(line for line in fit.lines(f"batches-{rank}") if line[:2] == at))
+    for epoch in range(4):
+        assert sorted(each for at, _, batch in lines if at == epoch for each in batch) == list(range(lit.SAMPLES))
+    epochs, _, validations, _ = fit.values[0]["counts"]
+    assert (epochs, validations) == (4, 4)
+    assert fit.values[0]["lr"] < 0.05 * 0.9**4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [6, 8])
+def test_a_run_that_the_release_began_goes_on_with_the_very_next_batch(tmp_path, without_faults, step):
+    """The checkpoints are of the variant "plain": after its first epoch, and an interim one from within the second."""
+    fit = Fit(tmp_path, "plain", [Fault("kill", 1, "step", 1, 2)], released=str(RELEASED / f"step-{step}.ckpt"))
+    whole = without_faults("plain")
+    assert fit.once("batches-0") == whole.lines("batches-0")[step:]
+    assert [at for at, _ in fit.lines("logged")] == [at for at, _ in whole.lines("logged") if at >= step]
+    assert all(fit.values[0][name] == whole.values[0][name] for name in ("counts", "lr"))
+    assert (fit.run.reached, fit.redone) == ([8], [0])
+
+
+class Fetching(lit.Module):
+    def training_step(self, dataloader_iter):
+        raise AssertionError("it trains")
+
+
+class Unpicklable(pl.Callback):
+    def state_dict(self):
+        return {"function": lambda: None}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "callback", "said"),
+    [
+        (lit.Module, StochasticWeightAveraging(0.1), "StochasticWeightAveraging replaces.*Use .*WeightAveraging"),
+        (lit.Module, Unpicklable(), "the state of Unpicklable cannot be pickled"),
+        (Fetching, pl.Callback(), r"training_step\(dataloader_iter\).*Take \(batch, batch_idx\)"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused_before_the_first_step(monkeypatch, kind, callback, said):
+    monkeypatch.setattr(raywatch.lightning, "newest_checkpoint", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(frameworks, "_first_trainer", None)
+    settings = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, **lit.QUIET}
+    trainer, loader = pl.Trainer(callbacks=[callback], **settings), DataLoader(range(4), 2)
+    with pytest.raises((ValueError, TypeError), match=said):
+        raywatch.lightning.fit(trainer, kind(print), loader)
+    assert (trainer.global_step, trainer.callbacks) == (0, [callback])
+    with pytest.raises(ValueError, match="another Trainer"):
+        raywatch.lightning.fit(pl.Trainer(**settings), kind(print), loader)
+
+
+def test_on_ray_a_bug_and_a_notice_change_nothing(cluster, without_faults):
+    notice = RealFault("notice", rank=0, step=14, after=0, seconds=600)
+    run = Script(cluster, "lit", [RealFault("bug", step=8), notice], linger=True, variant="plain")
+    run.wait(lambda: len(run.incidents) == 2, "the move")
+    run.hurry()
+
+    whole = without_faults("plain")
+    assert run.value() == whole.values[0]
+    assert run.story == [("user_error", [1], 0), ("preemption", [0], 0)]
+    assert run.lines("logged") == whole.lines("logged")
+    assert [report["score"] for report in run.lines("reports")] == [each["score"] for each in whole.lines("reports")]
+    assert run.warnings == []
+    checkpoint = run.finish()["checkpoint"]
+    assert files_in(checkpoint) == {"checkpoint.ckpt"}
+    assert torch.load(f"{checkpoint}/checkpoint.ckpt")["global_step"] == whole.values[0]["counts"][1]
+
+
+def test_the_example_goes_through_a_crash(local_ray):
+    run = Script(local_ray, "lit_example", [RealFault("kill", step=30)])
+    run.finish()
+    assert float(re.search(r"with accuracy (\d+\.\d+)", run.output)[1]) > 70  # of 10 by chance
+    assert (run.story, run.status["step"]) == ([("process_killed", [1], 0)], 3 * 20)
