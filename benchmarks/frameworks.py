@@ -59,8 +59,6 @@ def main(
                 raise
         results.record({"contender": contender, "save_every": save_every, **samples[contender]}, key="contender")
     ours, theirs = samples.values()
-    print(
-        f"a healthy step takes {ours['step_s'] / theirs['step_s'] - 1:+.2%} beside Ray Train's "
-        f"{1000 * theirs['step_s']:.1f} ms; a crash costs {ours['downtime_s']:.1f} s, and {theirs['downtime_s']:.1f} s there"
-    )
+    print(f"healthy steps: {ours['step_s'] / theirs['step_s'] - 1:+.2%} of Ray Train's {theirs['step_s']:.4f} s")
+    print(f"a crash: {ours['downtime_s']:.1f} s, and {theirs['downtime_s']:.1f} s under Ray Train")
     return 0

@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 from pyarrow.fs import FileSelector, LocalFileSystem, copy_files
 
-from raywatch.diagnose.phases import Phase
+from raywatch.frameworks import saving
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Say
 
@@ -24,34 +24,34 @@ class BestModels:
             before, self._scores[index] = self._scores[index], saver.best_model_score
             new = saver.best_model_score is not before and saver.best_model_score != before
             if new and os.path.isfile(saver.best_model_path) and not self._is_in_storage(saver.best_model_path):
-                phase = self._link.progress.enter(Phase.SAVING)
                 try:
-                    self._store(index, saver, before)
+                    with saving():
+                        self._store(index, saver, before)
                 except OSError as error:
                     self._warn(f"the best model, {saver.best_model_path}, was not copied to storage ({error})")
-                finally:
-                    self._link.progress.enter(phase)
 
     def fetch_missing(self) -> None:
         """Afterwards `best_model_path` is there on every node. Every rank must call it."""
         if not self._savers:
             return
-        self._trainer.strategy.barrier()
-        for index, saver in enumerate(self._savers if self._trainer.local_rank == 0 else ()):
-            path = Path(saver.best_model_path)
-            if saver.best_model_score is None or "://" in saver.best_model_path or path.exists():
+        # Each rank has a score of its own where the monitored value is not synchronised.
+        named = [(saver.best_model_path, self._place(index, saver.best_model_score)) for index, saver in self._scored()]
+        named = self._trainer.strategy.broadcast(named)
+        for name, stored in named if self._trainer.local_rank == 0 else ():
+            if "://" in name or (path := Path(name)).exists():
                 continue
-            partial, stored = (
-                path.with_name(f".{path.name}.{self._link.rank}"),
-                self._place(index, saver.best_model_score),
-            )
+            partial = path.with_name(f".{path.name}.{self._link.rank}")
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                copy_files(stored, str(partial), self._storage, LocalFileSystem())
+                with saving():
+                    copy_files(stored, str(partial), self._storage, LocalFileSystem())
                 partial.rename(path)
             except OSError as error:
                 self._warn(f"the best model, {path}, is not on rank {self._link.rank}'s node ({error})")
         self._trainer.strategy.barrier()
+
+    def _scored(self) -> list[tuple[int, ModelCheckpoint]]:
+        return [(index, saver) for index, saver in enumerate(self._savers) if saver.best_model_score is not None]
 
     def _store(self, index: int, saver: ModelCheckpoint, before: object) -> None:
         place = self._place(index, saver.best_model_score)

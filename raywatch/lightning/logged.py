@@ -11,7 +11,6 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-_SUMS = ("value", "cumulated_batch_size", "_forward_cache", "_update_count", "has_reset")
 _LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _WITHIN_EPOCH = ("_first_loop_iter", "_current_fx")
 """Without these, the next `self.log` counts as the epoch's first and resets the sums."""
@@ -33,6 +32,7 @@ class Logged:
         # The trainer's public properties would compute the epoch's values, which may wait for the other ranks.
         connector = vars(self._trainer._logger_connector)
         return {
+            # A sum and its count are one tuple, so that a rank whose values are older has both of the same step.
             "metrics": {name: _metric_state(metric) for name, metric in self._metrics.items()},
             "sums": {key: self._describe(result) for key, result in self._trainer.fit_loop.epoch_loop._results.items()},
             "latest": {name: {key: _packed(value) for key, value in connector[name].items()} for name in _LATEST},
@@ -42,7 +42,7 @@ class Logged:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, metric in self._metrics.items():
             # The members of a collection share tensors only once they have found that they are alike.
-            for key, value in {**state["metrics"].get(name, {}), "_computed": None}.items():
+            for key, value in (*state["metrics"].get(name, ()), ("_computed", None)):
                 setattr(metric, key, copy.deepcopy(value))
         results = self._trainer.fit_loop.epoch_loop._results
         results.clear()
@@ -54,12 +54,13 @@ class Logged:
 
     def _describe(self, result: _ResultMetric) -> dict[str, Any]:
         meta, sync, fields = result.meta, result.meta.sync, vars(result)
-        entry = {name: _packed(fields[name]) for name in _SUMS if name in fields}
-        if not result.is_tensor:
-            entry["value"] = self._names.get(id(result.value))
-        entry["meta"] = {**vars(meta), "reduce_fx": meta.reduce_fx.__name__, "_sync": None}
-        entry["sync"] = result.is_tensor, sync.should, sync.rank_zero_only, getattr(sync.group, "group_name", None)
-        return entry
+        return {
+            "sums": tuple((name, _packed(fields[name])) for name in result._defaults),
+            "metric": None if result.is_tensor else self._names.get(id(result.value)),
+            "last": (_packed(result._forward_cache), result.update_count, result.has_reset),
+            "meta": {**vars(meta), "reduce_fx": meta.reduce_fx.__name__, "_sync": None},
+            "sync": (result.is_tensor, sync.should, sync.rank_zero_only, getattr(sync.group, "group_name", None)),
+        }
 
     def _rebuild(self, entry: dict[str, Any]) -> _ResultMetric:
         is_tensor, should, rank_zero_only, group = entry["sync"]
@@ -67,9 +68,11 @@ class Logged:
         group = group and _resolve_process_group(group)
         meta.sync = _Sync(self._trainer.strategy.reduce, should, rank_zero_only, _group=group)
         result = _ResultMetric(meta, is_tensor)
-        vars(result).update({name: _unpacked(entry[name]) for name in _SUMS if name in entry})
+        vars(result).update({name: _unpacked(value) for name, value in entry["sums"]})
+        last, result._update_count, result.has_reset = entry["last"]
+        result._forward_cache = _unpacked(last)
         if not is_tensor:
-            name, module = entry["value"], self._trainer.lightning_module
+            name, module = entry["metric"], self._trainer.lightning_module
             result.value = self._metrics[name] if name else module.get_submodule(meta.metric_attribute or "")
         return result
 
@@ -87,11 +90,11 @@ def _unpacked(value: Any) -> Any:
     return value
 
 
-def _metric_state(metric: Metric) -> dict[str, Any]:
+def _metric_state(metric: Metric) -> tuple[tuple[str, Any], ...]:
     state = metric.metric_state
     for name, value in state.items():
         # The metric would join them in the end anyway. Until then, each step would pickle one more tensor.
         joins = isinstance(value, list) and len(value) > 1 and metric._reductions[name] is dim_zero_cat
         if joins and len({(part.shape[1:], part.dtype, part.device) for part in value}) == 1:
             value[:] = [dim_zero_cat(value)]
-    return {**state, "_update_count": metric.update_count}
+    return (*state.items(), ("_update_count", metric.update_count))

@@ -4,7 +4,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
 
 from raywatch.lightning.loaders import LoaderSource
@@ -41,8 +40,7 @@ class TrainerState:
         """The arguments of `track`."""
         trainer = self._trainer
         objects: dict[str, Any] = {"model": trainer.strategy.model}
-        if not isinstance(trainer.strategy, DeepSpeedStrategy):  # whose engine holds the optimizer
-            objects |= _numbered("optimizer", trainer.optimizers)
+        objects |= _numbered("optimizer", trainer.optimizers)
         objects |= _numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs])
         objects |= {name: module for name, module in self._held.items() if module.state_dict()}
         return {**objects, "trainer": self}

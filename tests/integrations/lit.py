@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import traceback
 import warnings
 from pathlib import Path
 
@@ -265,7 +266,11 @@ def fit_in_crew(config, me):
     def fault(point, trainer, index):
         me.point(point, trainer.current_epoch, index)
 
-    return run_fit(config, me.rank, fault, strategy=strategy, devices=me.world_size, default_root_dir=disk)
+    try:
+        return run_fit(config, me.rank, fault, strategy=strategy, devices=me.world_size, default_root_dir=disk)
+    except Exception:
+        traceback.print_exc()  # The other rank may wait for this one until the test gives up.
+        raise
 
 
 if __name__ == "__main__":

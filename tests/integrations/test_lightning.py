@@ -1,7 +1,6 @@
 import contextlib
 import functools
 import json
-import multiprocessing.forkserver
 import re
 from pathlib import Path
 
@@ -26,13 +25,8 @@ RELEASED = Path(__file__).parent / "released_lightning"
 
 @pytest.fixture(scope="module", autouse=True)
 def forks_with_lightning():
-    server = multiprocessing.forkserver._forkserver
-    before = server._preload_modules
-    server._stop()
-    server.set_forkserver_preload([*before, lit.__name__])
-    yield
-    server._stop()
-    server.set_forkserver_preload(before)
+    with ProcessCrew.preloading(lit.__name__):
+        yield
     for run in list(OPEN_RUNS):
         run.close()
 
@@ -57,13 +51,8 @@ class Fit:
         return list({json.dumps(line): line for line in self.lines(name)}.values())
 
     def samples(self, epoch, ranks=2):
-        batches = {
-            (rank, index): each
-            for rank in range(ranks)
-            for at, index, each in self.lines(f"batches-{rank}")
-            if at == epoch
-        }
-        return [sample for batch in batches.values() for sample in batch]
+        lines = [line for rank in range(ranks) for line in self.lines(f"batches-{rank}")]
+        return [sample for at, _, batch in lines if at == epoch for sample in batch]
 
     @property
     def redone(self):
@@ -95,6 +84,7 @@ FAULTS = {
     ],
     "manual": [(Fault("kill", 0, "step", 0, 4), 0), (Fault("kill", 1, "step", 2, 1), 0)],
     "several": [(Fault("kill", 1, "step", 1, 3), 0)],
+    "sharded": [(Fault("move", 0, "step", 0, 3), 0), (Fault("kill", 1, "step", 2, 2), 2)],
 }
 
 
@@ -145,7 +135,7 @@ def test_an_epoch_that_is_resized_has_each_sample_once_and_its_validation(tmp_pa
         assert sorted(each for at, _, batch in lines if at == epoch for each in batch) == list(range(lit.SAMPLES))
     epochs, _, validations, _ = fit.values[0]["counts"]
     assert (epochs, validations) == (4, 4)
-    assert fit.values[0]["lr"] < 0.05 * 0.9**4
+    assert fit.values[0]["lr"] == pytest.approx(0.05 * 0.9**4), "The epochs' scheduler has stepped once in each."
 
 
 @pytest.mark.slow
