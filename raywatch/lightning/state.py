@@ -5,6 +5,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from raywatch.lightning.loaders import LoaderSource
 from raywatch.lightning.logged import Logged
@@ -32,6 +33,7 @@ class TrainerState:
         self._owners = {name: each for name, each in owners.items() if each is not None}
         self._savers = {name: each for name, each in callbacks.items() if isinstance(each, ModelCheckpoint)}
         self._hooked = [each for each in (*callbacks.values(), model) if _keeps_state_by_hooks(each)]
+        self._ddp = trainer.strategy.model if isinstance(trainer.strategy.model, DistributedDataParallel) else None
         self.restored_epoch: int | None = None
         self.started = False
         """Until `on_train_start` is over, a callback may not be able to give its state."""
@@ -46,8 +48,11 @@ class TrainerState:
         return {**objects, "trainer": self}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"progress": read_progress(self._trainer), "loaders": self._source.made}
+        state: dict[str, Any] = {"progress": read_progress(self._trainer), "loaders": self._source.made}
         state["logged"] = self._logged.state_dict()
+        if self._ddp is not None:
+            # A new DDP would copy rank 0's buffers, which the old one does not under manual optimisation.
+            state["syncs_buffers"] = self._ddp.require_forward_param_sync
         if self.started:
             state["owners"] = {name: own for name, each in self._owners.items() if (own := each.state_dict())}
             state["last_saves"] = {
@@ -60,6 +65,8 @@ class TrainerState:
         self.restored_epoch, self._source.made = state["progress"]["epoch"], state["loaders"]
         set_progress(self._trainer, state["progress"])
         self._logged.load_state_dict(state["logged"])
+        if self._ddp is not None:
+            self._ddp.require_forward_param_sync = state.get("syncs_buffers", True)
         checkpoint = {**self._bare_checkpoint(), "epoch": self.restored_epoch, **state.get("hooks", {})}
         for each in self._hooked:
             each.on_load_checkpoint(*self._hook_arguments(each), checkpoint)

@@ -109,7 +109,8 @@ class Tracker(pl.Callback):
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready if from_the_top else 0
         while state.batch < done and not self._loops.last:
             batch = next(batches)
-        if self._link and not trainer.global_step and every_rank_reads_the_same(trainer, data, batch):
+        same = not trainer.global_step and every_rank_reads_the_same(trainer, data, batch)
+        if same and self._link and trainer.is_global_zero:
             self._link.send(Say(_SAME_BATCH, "same_batch"))
         return batch
 

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
+import ray.data
 import ray.train
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAUROC, BinaryPrecision, BinaryRecall
 
 import raywatch.lightning
-from tests.integrations.launch import launch, note, pace
+from tests.integrations.launch import launch, note, pace, read_config
 from tests.runs.faults import Injector
 
 SAMPLES = 24
@@ -179,7 +180,7 @@ def build(variant):
         return Module, loaders, {"max_epochs": 2}
     if variant == "ray data":
         rows = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2)
-        return Module, [rows, loaders[1]], {"max_epochs": 2}
+        return Sharded, [rows, loaders[1]], {"max_epochs": 2}
     if variant == "undealt":
         return Module, [DataLoader(Stream(dealt=False), 2)], {"max_epochs": 1, "limit_val_batches": 0}
     stopping = {"max_epochs": 9, "callbacks": [EarlyStopping("score", patience=2)]}
@@ -225,10 +226,13 @@ def train(config):
         if point == "step":
             pace(config)
 
-    settings = {"strategy": RayDDPStrategy(), "plugins": [RayLightningEnvironment()], "devices": "auto"}
-    # No node sees what another has written there.
+    # No node sees what another has written to its disk.
     disk = Path(config["folder"], ray.util.get_node_ip_address())
-    return run_fit(config, injector.rank, fault, prepare_trainer, default_root_dir=disk, **settings)
+    settings = {"plugins": [RayLightningEnvironment()], "devices": "auto", "default_root_dir": disk}
+    if config["variant"] == "ray data":
+        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+        return run_fit(config, injector.rank, fault, strategy=strategy, **settings)
+    return run_fit(config, injector.rank, fault, prepare_trainer, strategy=RayDDPStrategy(), **settings)
 
 
 class CrewEnvironment(LightningEnvironment):
@@ -274,4 +278,5 @@ def fit_in_crew(config, me):
 
 
 if __name__ == "__main__":
-    launch(train)
+    reads_ray_data = read_config()["variant"] == "ray data"
+    launch(train, datasets={"train": ray.data.from_items([{"id": row} for row in range(SAMPLES)])} if reads_ray_data else None)

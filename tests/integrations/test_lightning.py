@@ -181,21 +181,31 @@ def test_what_cannot_be_exact_is_refused_before_the_first_step(monkeypatch, kind
         raywatch.lightning.fit(pl.Trainer(**settings), kind(print), loader)
 
 
-def test_on_ray_a_bug_and_a_notice_change_nothing(cluster, without_faults):
+def test_on_ray_an_error_and_a_notice_change_nothing(cluster, without_faults):
     notice = RealFault("notice", rank=0, step=14, after=0, seconds=600)
-    run = Script(cluster, "lit", [RealFault("bug", step=8), notice], linger=True, variant="plain")
+    run = Script(cluster, "lit", [RealFault("stale_handle", step=8), notice], linger=True, variant="plain")
     run.wait(lambda: len(run.incidents) == 2, "the move")
     run.hurry()
 
     whole = without_faults("plain")
     assert run.value() == whole.values[0]
-    assert run.story == [("user_error", [1], 0), ("preemption", [0], 0)]
+    assert run.story == [("storage", [1], 0), ("preemption", [0], 0)]
     assert run.lines("logged") == whole.lines("logged")
     assert [report["score"] for report in run.lines("reports")] == [each["score"] for each in whole.lines("reports")]
     assert run.warnings == []
     checkpoint = run.finish()["checkpoint"]
     assert files_in(checkpoint) == {"checkpoint.ckpt"}
     assert torch.load(f"{checkpoint}/checkpoint.ckpt")["global_step"] == whole.values[0]["counts"][1]
+
+
+def test_a_sharded_model_on_ray_data_trains_on_each_row_once_through_a_crash(cluster):
+    run = Script(cluster, "lit", [RealFault("kill", step=9)], variant="ray data")
+    assert run.value()["counts"] == [2, 12, 2, 12]
+    assert [cause for cause, _, _ in run.story] == ["process_killed"]
+    # Where a step was redone, its last batch is the one that counts.
+    batches = {(epoch, index, rank): rows for rank in (0, 1) for epoch, index, rows in run.lines(f"batches-{rank}")}
+    for epoch in (0, 1):
+        assert sorted(row for at, rows in batches.items() if at[0] == epoch for row in rows) == [*range(lit.SAMPLES)]
 
 
 def test_the_example_goes_through_a_crash(local_ray):
