@@ -277,6 +277,16 @@ def fit_in_crew(config, me):
         raise
 
 
+def launch_with_ray_data(config):
+    result = raywatch.FaultTolerantTrainer(
+        train,
+        train_loop_config=config,
+        datasets={"train": ray.data.from_items([{"id": row} for row in range(SAMPLES)], override_num_blocks=4)},
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig(name=config["name"], storage_path=config["storage"]),
+    ).fit()
+    note(config, "outcome", {"value": result.return_value})
+
+
 if __name__ == "__main__":
-    reads_ray_data = read_config()["variant"] == "ray data"
-    launch(train, datasets={"train": ray.data.from_items([{"id": row} for row in range(SAMPLES)])} if reads_ray_data else None)
+    launch_with_ray_data(read_config()) if read_config()["variant"] == "ray data" else launch(train)
