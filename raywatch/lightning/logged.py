@@ -91,7 +91,7 @@ def _unpacked(value: Any) -> Any:
 
 
 def _metric_state(metric: Metric) -> tuple[tuple[str, Any], ...]:
-    state = metric.metric_state
+    state: dict[str, Any] = metric.metric_state
     for name, value in state.items():
         # The metric would join them in the end anyway. Until then, each step would pickle one more tensor.
         joins = isinstance(value, list) and len(value) > 1 and metric._reductions[name] is dim_zero_cat

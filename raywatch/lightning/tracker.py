@@ -68,7 +68,7 @@ class Tracker(pl.Callback):
         if own.restored_epoch is not None:
             set_epoch(trainer, own.restored_epoch)
             self._source.make_again()
-        self._best = self._link and BestModels(trainer, self._link)
+        self._best = BestModels(trainer, self._link) if self._link else None
         # Lightning decides when the fit ends. The count only tells whether a finished run has been given more to do.
         epochs = trainer.max_epochs if trainer.max_epochs >= 0 else _ENDLESS
         self._epochs = iter(self._state.epochs(epochs + (trainer.max_steps if trainer.max_steps >= 0 else _ENDLESS)))
@@ -99,7 +99,7 @@ class Tracker(pl.Callback):
         trainer, state = self._trainer, self._state
         data, length = trainer.fit_loop._combined_loader.data(), trainer.num_training_batches
         # After a resize, the rest of a map-style loader's epoch may well take more batches than its length.
-        unlimited = length == float("inf") or (is_indexed(data) and length == len(data))  # type: ignore[arg-type]
+        unlimited = length == float("inf") or (is_indexed(data) and length == len(data))
         if self._loaded is not None:
             set_progress(trainer, self._loaded)  # Lightning has reset the epoch's counts.
         self._loaded, from_the_top = None, not self._loops.at.batch
