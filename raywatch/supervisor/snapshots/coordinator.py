@@ -320,7 +320,8 @@ class Snapshots:
             self.writer.submit(snapshot, attempt.name, partial(self._on_written, attempt, closed) if waits else None)
             self._timer.submitted()
         elif closed.save:
-            self._timer.save_within(0)
+            if not self.writer.reaches(closed.key):  # A rank gives a second share where it has reported a score.
+                self._timer.save_within(0)
             if waits:
                 attempt.release(closed)
         if closed.flaw and snapshot is None and all(share.finite for share in closed.shares.values()):

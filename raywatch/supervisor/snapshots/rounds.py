@@ -29,7 +29,8 @@ class Round:
 
     @property
     def save(self) -> Save | None:
-        return next((share.save for share in self.shares.values() if share.save), None)
+        """Rank 0's comes first, since it may be waiting."""
+        return next((share.save for _, share in sorted(self.shares.items()) if share.save), None)
 
     @property
     def flaw(self) -> str:
