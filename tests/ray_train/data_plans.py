@@ -44,13 +44,12 @@ class Reading:
         self.notes += filter(None, [passes[0].note])
         if not self.at.batch:
             self.rows = []
-        if steps != 0:
-            for items in islice(zip(*(each.items for each in passes), strict=True), steps):
-                assert len({item[1:] for item in items}) == 1
-                self.at, self.saved = self.at.after_batch(0, items[0].samples), items[-1].loader
-                self.rows += [row for item in items for row in item.batch["id"].tolist()]
-                self.sizes.append([len(item.batch["id"]) for item in items])
-                self.lasts.append(items[0].last)
+        for items in islice(zip(*(each.items for each in passes), strict=True), steps):
+            assert len({item[1:] for item in items}) == 1
+            self.at, self.saved = self.at.after_batch(0, items[0].samples), items[-1].loader
+            self.rows += [row for item in items for row in item.batch["id"].tolist()]
+            self.sizes.append([len(item.batch["id"]) for item in items])
+            self.lasts.append(items[0].last)
         for each in passes:
             each.items.close()
         return self
@@ -110,6 +109,10 @@ def two_goes(first, second, steps=9):
     return {"rows": reading.rows, "notes": reading.notes}
 
 
+def reason_for(dataset):
+    return shards_of(dataset, 1)[0].iter_batches().open_pass(Position(), None, {"torch": 0})
+
+
 def without(number):
     return numbers().filter(lambda row: row["id"] != number)
 
@@ -152,7 +155,7 @@ def main(folder):
         "sampled": sampled,
         "other order": lambda: two_goes(items(), items(order=-1)),
         "other filter": lambda: two_goes(without(160), without(-1)),
-        "sorted": lambda: Reading().go(numbers().sort("id"), 2, 0).notes,
+        "sorted": lambda: reason_for(numbers().sort("id")),
         "failing": failing,
     }
     (folder / "results").write_text(json.dumps({name: case() for name, case in cases.items()}))

@@ -56,7 +56,7 @@ def test_a_filter_that_changes_its_mind_is_noticed(read):
 
 
 def test_a_plan_without_a_fixed_order_is_named_at_once(read):
-    assert "'train'" in read["sorted"][0] and "Sort" in read["sorted"][0] and "write_parquet" in read["sorted"][0]
+    assert all(word in read["sorted"] for word in ("'train'", "Sort", "write_parquet"))
 
 
 def test_a_transforms_error_reaches_every_rank(read):

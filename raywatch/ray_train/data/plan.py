@@ -148,7 +148,8 @@ def _describe(op: Any) -> Iterator[Any]:
         entries = [entry for bundle in op.input_data for entry in bundle.blocks if entry.metadata.num_rows]
         yield [entry.metadata.num_rows for entry in entries]
         for entry in entries[:: len(entries) // 3 + 1]:
-            rows = BlockAccessor.for_block(ray.get(entry.ref)).iter_rows(public_row_format=True)
+            first = BlockAccessor.for_block(ray.get(entry.ref)).slice(0, 1, copy=False)
+            rows = BlockAccessor.for_block(first).iter_rows(public_row_format=True)
             yield list(map(_checksum, next(iter(rows)).values()))
 
 

@@ -20,6 +20,7 @@ from raywatch.worker.data.passes import Item, Pass, rewound
 from raywatch.worker.data.seeds import Use, offset
 
 _RAY_NOTICES_A_LOSS_S = 120.0
+_INEXACT = "after a fault, rows of dataset {!r} may be repeated or skipped, because {}"
 _NOT_SPLIT = "it is not split among all workers. List it in DataConfig's datasets_to_split"
 
 
@@ -61,11 +62,11 @@ class ShardBatches(_IterableFromIterator):
         self._shard, self._options = shard, options
         self.batch_size: int | None = options.get("batch_size")
 
-    def open_pass(self, at: Position, saved: LoaderState | None, bases: dict[str, int]) -> Pass:
-        """All ranks call it at the same position."""
+    def open_pass(self, at: Position, saved: LoaderState | None, bases: dict[str, int]) -> Pass | str:
+        """All ranks call it at the same position. Where the dataset can have none, it returns the reason."""
         shard = self._shard
         if not shard.split:
-            return self._without_position(at, _NOT_SPLIT)
+            return _INEXACT.format(shard.name, _NOT_SPLIT)
         if saved is not None and (not saved.shared or saved.epoch != at.epoch or saved.batch > at.batch):
             saved = None
         buffer_size, shuffle_seed = map(self._options.get, ("local_shuffle_buffer_size", "local_shuffle_seed"))
@@ -81,7 +82,7 @@ class ShardBatches(_IterableFromIterator):
         opened = next(items)
         if opened.position is None:
             items.close()
-            return self._without_position(at, opened.note)
+            return _INEXACT.format(shard.name, opened.note)
         note = opened.note
         if not opened.resumed:
             note = note or ("no position in it was saved, so its epoch starts again" if at.batch else None)
@@ -90,14 +91,12 @@ class ShardBatches(_IterableFromIterator):
 
         def reopen(after: Position) -> Iterator[Item]:
             items.close()
-            return self.open_pass(after, state, bases).items
+            again = self.open_pass(after, state, bases)
+            assert isinstance(again, Pass)
+            return again.items
 
         note = note and f"dataset {shard.name!r}: {note}"
         return Pass(at, items, state, note=note, reopen=None if opened.same_order else reopen)
-
-    def _without_position(self, at: Position, problem: str) -> Pass:
-        note = f"dataset {self._shard.name!r} starts its epoch again after a fault, because {problem}"
-        return Pass(rewound(at), (Item(batch, False) for batch in self), note=note)
 
     def _read(self, request: server.Request, at: Position) -> Generator[Any, None, None]:
         """Yields the server's answer and then the items. Having begun, it leaves the pass however it is dropped."""
