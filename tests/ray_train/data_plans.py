@@ -150,6 +150,8 @@ def main(folder):
         "union": lambda: thrice(lambda: items().filter(expr=col("id") >= 200).union(numbers(200, 3)), batch_size=20),
         "limit": lambda: thrice(lambda: numbers(500).limit(ROWS).repartition(30), batch_size=None),
         "drops": lambda: thrice(lambda: numbers().map_batches(shuffle_and_drop, batch_format="pandas", batch_size=16)),
+        "full batches": lambda: Reading().go(items(), 4).sizes,
+        "drop_last": lambda: Reading(drop_last=True).go(items(), 2, 3).go(items(), 3).sizes,
         "other block count": lambda: two_goes(items(8), items(11)),
         "late": lambda: late_resume(folder),
         "sampled": sampled,

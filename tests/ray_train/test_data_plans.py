@@ -31,6 +31,11 @@ def test_the_odd_row_makes_no_batch_too_large(read):
         assert read[plan]["lasts"].index(True) == len(read[plan]["lasts"]) - 1
 
 
+def test_a_full_last_batch_is_halved_to_make_room_unless_drop_last_is_set(read):
+    assert read["full batches"] == [[10] * 4] * 9 + [[5] * 4, [6, 6, 6, 5]]
+    assert read["drop_last"] == [[10] * 2] * 3 + [[10] * 3] * 11
+
+
 def test_a_transform_may_drop_rows_and_shuffle_them_with_numpy(read):
     assert sorted(read["drops"]["rows"]) == [row for row in ALL if row % 5]
     assert not read["drops"]["notes"]

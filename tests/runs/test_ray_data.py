@@ -18,17 +18,20 @@ def batches_by_step(run, rank):
     return found
 
 
-def test_a_shuffle_in_memory_through_a_crash_and_a_relaunch_with_more_workers(local_ray):
+def test_a_shuffle_in_memory_through_crashes_and_a_relaunch_with_more_workers(local_ray):
     job = {"job": "rows.count_rows", "dataset": "from_memory", "config": {"step_s": 0}}
-    first = Run(local_ray, faults=[Fault("kill", 0, 19), Fault("bug", 1, 29)], failures={"max_failures": 1}, **job)
+    both = [Fault("kill", rank, 25) for rank in (0, 1)]  # With no survivor, the run goes back to a snapshot.
+    faults = [Fault("kill", 0, 19), *both, Fault("bug", 1, 29)]
+    first = Run(local_ray, faults=faults, failures={"max_failures": 2}, **job)
     assert "a bug of the user's own" in first.finish()["message"]
-    before, after = batches_by_step(first, 1)[19]
-    assert before == after, "with as many workers, it goes on with the very next batch"
+    assert len(batches_by_step(first, 1)[19]) > 1
+    for tries in batches_by_step(first, 1).values():
+        assert all(rows == tries[0] for rows in tries), "with as many workers, a step gets the same batch again"
 
     second = Run(local_ray, name=first.name, workers=3, **job)
     assert second.value() == ONCE_EACH
     assert min(batches_by_step(second, 2)) == 29
-    assert not [warning for warning in second.warnings if "dataset" in warning]
+    assert "epoch starts again" not in first.output + second.output
 
 
 def test_parquet_through_a_node_lost_after_an_update_and_a_notice(cluster, request):

@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import ray
-from ray.data._internal.block_batching.interfaces import ResolvedBlock
+from ray.data._internal.arrow_ops.transform_pyarrow import try_combine_chunked_columns
+from ray.data._internal.block_batching.interfaces import Batch, BatchMetadata
 from ray.data._internal.block_batching.iter_batches import BatchIterator
 from ray.data._internal.delegating_block_builder import DelegatingBlockBuilder
 from ray.data.block import BlockAccessor, _apply_batch_format
@@ -91,30 +92,47 @@ class HandBatches(BatchIterator):
     def _prefetch_blocks(self, ref_bundles: Any) -> Any:
         return ref_bundles
 
-    def _resolve_block_refs(self, block_refs: Any) -> Iterator[ResolvedBlock]:
+    def _resolve_block_refs(self, block_refs: Any) -> Iterator[Any]:
         for rows in block_refs:
             self._extra, self._extras = rows.extra, rows.extras
             # Without a batch size each block is a batch, and every rank must get as many.
-            for block in rows.blocks if self._batch_size else [_join(rows.blocks)]:
-                yield ResolvedBlock(block)
+            yield from rows.blocks if self._batch_size else [_join(rows.blocks)]
 
     def _blocks_to_batches(self, blocks: Any) -> Iterator[Any]:
-        for batch, last in with_last(super()._blocks_to_batches(blocks)):
-            rows = batch.metadata.num_rows
+        for index, (block, samples, last) in enumerate(self._with_extras(self._cut(blocks))):
+            self.marks.append((samples, last))
+            yield Batch(BatchMetadata(index, len(block)), block)
+
+    def _cut(self, blocks: Iterator[Any]) -> Iterator[Any]:
+        size, rows = self._batch_size, 0
+        held: list[Any] = []
+        if size is None:
+            yield from filter(len, blocks)
+            return
+        for block in blocks:
+            if isinstance(block, pa.Table):  # Chunks would be joined anew for each batch.
+                block = try_combine_chunked_columns(block, min_chunks_to_combine=2)
+            whole, start = BlockAccessor.for_block(block), 0
+            while (stop := start + size - rows) <= len(block):
+                part = whole.slice(start, stop, copy=False)
+                yield _join([*held, part]) if held else part
+                held, rows, start = [], 0, stop
+            if start < len(block):
+                held.append(whole.slice(start, len(block), copy=False))
+                rows += len(block) - start
+        if held and not self._drop_last:
+            yield _join(held)
+
+    def _with_extras(self, batches: Iterator[Any]) -> Iterator[tuple[Any, int, bool]]:
+        for batch, last in with_last(batches):
+            rows = len(batch)
             full = rows == self._batch_size
             if not last or not self._extras or self._drop_last or (full and rows == 1):
-                self.marks.append((rows * self._ranks, last))
-                yield batch
+                yield batch, rows * self._ranks, last
                 continue
             # Some ranks have one row more. Where the last batch has no room for it, all ranks make two of that batch.
-            whole, half = BlockAccessor.for_block(batch.data), rows // 2 if full else 0
+            whole, half = BlockAccessor.for_block(batch), rows // 2 if full else 0
             if half:
-                self.marks.append((half * self._ranks, False))
-                yield _with_rows(batch, whole.slice(0, half, copy=False), 0)
-            self.marks.append(((rows - half) * self._ranks + self._extras, True))
-            yield _with_rows(batch, _join([whole.slice(half, rows, copy=False), *self._extra]), bool(half))
-
-
-def _with_rows(batch: Any, block: Any, later: int) -> Any:
-    index, rows = batch.metadata.batch_idx + later, BlockAccessor.for_block(block).num_rows()
-    return replace(batch, data=block, metadata=replace(batch.metadata, batch_idx=index, num_rows=rows))
+                yield whole.slice(0, half, copy=False), half * self._ranks, False
+            rest = _join([whole.slice(half, rows, copy=False), *self._extra])
+            yield rest, (rows - half) * self._ranks + self._extras, True
