@@ -167,7 +167,7 @@ def _write_ranks(snapshot: Snapshot, exact: bytes | None, read: Read, sink: Any)
     small = {
         "common": snapshot.common,
         "exact": exact,
-        "ranks": {rank: (own.state, own.seeds, own.loader and tuple(own.loader)) for rank, own in ranks.items()},
+        "ranks": {rank: (own.state, own.seeds, own.loader and own.loader.plain()) for rank, own in ranks.items()},
         "older": {rank: tuple(own.older) for rank, own in ranks.items() if own.older},
     }
     sink.write(pickle.PROTO + b"\x04" + piece(small) + piece("large") + pickle.EMPTY_DICT)

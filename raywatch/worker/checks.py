@@ -34,7 +34,6 @@ class Checks:
 
     def __init__(self, link: Link, group: Group, step: int, presumptions: Presumptions) -> None:
         self._link, self._group, self._start, self._presumptions = link, group, step, presumptions
-        self._presumes = any(found.tensors for each in group.objects.values() for found in each.presumed().values())
         self._stride = self._full_stride = 1 << 30
         """A sample of the rank's own state comes more often than the fingerprints, if those are costly."""
         self._full_every_s = EVERY_S
@@ -75,7 +74,7 @@ class Checks:
             if self._after is not None:
                 self._find_late_write(capture.reading)
             if agreed or early or timed or (new and step % self._stride == 0):
-                parting = self._presumes and new and step == 1  # Experts that were seeded alike part here.
+                parting = new and step == 1 and self._presumes()  # Experts that were seeded alike part here.
                 waits = (first and step == 0) or parting or final or (agreed and bool(capture.large))
                 full = agreed or early or timed
                 opening = (first and step == 0) or (new and step == self._start + 1)
@@ -124,6 +123,9 @@ class Checks:
         with self._answered:
             self._halted = True
             self._answered.notify_all()
+
+    def _presumes(self) -> bool:
+        return any(found.tensors for each in self._group.objects.values() for found in each.presumed().values())
 
     def _find_late_write(self, now: Reading) -> None:
         assert self._after is not None

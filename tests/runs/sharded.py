@@ -19,4 +19,8 @@ def train(config):
             fault("step", state.step)
             built.step(batch, lambda point: fault(point, state.step))
             pace(config)
-    return hashlib.sha256(repr(weights_of(built)).encode()).hexdigest()
+    return fingerprint(weights_of(built))
+
+
+def fingerprint(weights):
+    return hashlib.sha256(repr(weights).encode()).hexdigest()

@@ -4,17 +4,18 @@ import pytest
 
 from tests.runs.faults import Fault
 from tests.runs.harness import Run, assert_nothing_left
+from tests.runs.sharded import fingerprint
+from tests.state.harness import ProcessCrew, folder
+from tests.state.run import Run as PlainRun
+from tests.state.sharded_jobs import Job
 
 
-def faultless(cluster, kind):
-    run = Run(cluster, "sharded.train", config={"kind": kind, "step_s": 0})
-    value = run.value()
-    assert not run.incidents
-    return value
+def faultless(tmp_path, job):
+    """In plain processes, which take a fifth of the time."""
+    return fingerprint(PlainRun(folder(tmp_path), crew=ProcessCrew).finish(job, 2)[0][0])
 
 
-def test_fsdp_outlives_a_crash_a_lost_node_a_second_loss_and_a_notice(cluster):
-    weights = faultless(cluster, "fsdp2")
+def test_fsdp_outlives_a_crash_a_lost_node_a_second_loss_and_a_notice(cluster, tmp_path):
     faults = [
         Fault("kill", 1, 2),
         Fault("outside", 0, 6),
@@ -23,17 +24,17 @@ def test_fsdp_outlives_a_crash_a_lost_node_a_second_loss_and_a_notice(cluster):
     ]
     cluster.add_node()
     cluster.add_node()
-    run = Run(cluster, "sharded.train", faults, config={"kind": "fsdp2", "epochs": 6}, linger=True)
+    run = Run(cluster, "sharded.train", faults, config={"kind": "fsdp2"}, linger=True)
     run.wait(lambda: run.fired(1) and (run.status["checkpoint"] or {}).get("step", 0) >= 4, "the first epoch")
     cluster.node_at(run.fired(1)["address"]).vanish()
     run.wait(lambda: len(run.incidents) == 4 and run.incidents[-1]["downtime_s"] is not None, "the move")
     run.hurry()
-    assert run.value() == weights
+    assert run.value() == faultless(tmp_path, Job("fsdp2", epochs=6))
     assert [(cause, ranks) for cause, ranks, _ in run.story] == [
         ("process_killed", [1]),
         ("node_lost", [0]),
         ("node_lost", [1]),
-        ("preempted", [0]),
+        ("preemption", [0]),
     ]
     crash, *_, notice = run.incidents
     assert crash["steps_redone"] == crash["step"] - crash["resumed_step"] <= 1
@@ -48,7 +49,6 @@ def test_a_hang_is_named_under_the_frameworks_collectives(local_ray, kind, colle
     run = Run(local_ray, "sharded.train", [Fault("deadlock", 1, 14)], config={"kind": kind})
     run.value()
     (incident,) = run.incidents
-    print(incident)
     assert (incident["cause"], incident["ranks"]) == ("hang", [1])
     assert "in deadlock" in incident["summary"] and f"1 rank waits for it in {collective}" in incident["summary"]
     assert incident["steps_redone"] == 14 - incident["resumed_step"] <= 2
