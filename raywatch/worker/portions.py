@@ -12,7 +12,7 @@ from raywatch.checkpoint.snapshot import Deal, Portion, Shard, Team
 from raywatch.checkpoint.tensors import Path, dtype_name, is_dense, leaves, plain
 from raywatch.messages.link import Link
 from raywatch.node.pages import SMALL_BYTES
-from raywatch.worker.objects.group import Capture, Group
+from raywatch.worker.objects.group import Capture, Chunks, Group
 from raywatch.worker.objects.pickles import fill, loads
 from raywatch.worker.objects.places import EVERYONE
 from raywatch.worker.objects.sharded import Chunk, Omitted, Sharded
@@ -75,16 +75,18 @@ class Portions:
         self._frozen = Unchanged()
         self._plans: dict[tuple[Team, int], _Plan] = {}
 
-    def teams(self) -> tuple[Team, ...]:
+    def teams(self, chunks: Chunks) -> tuple[Team, ...]:
         """Those that this rank is in. The first is of the ranks that are in all of them."""
         if not self._group.sharded:
             return ()
-        teams = {ranks_in(team, self._link) for each in self._group.sharded.values() for team in each.teams()}
+        sharded = self._group.sharded.items()
+        teams = {ranks_in(team, self._link) for name, each in sharded for team in each.teams(chunks[name])}
         home = tuple(sorted(set(ranks_in(EVERYONE, self._link)).intersection(*teams)))
         return home, *sorted(teams - {home})
 
     def share(
         self,
+        chunks: Chunks,
         teams: tuple[Team, ...],
         moment: str,
         capture: Capture,
@@ -96,8 +98,9 @@ class Portions:
     ) -> Share:
         states = {team: TeamState() for team in teams}
         resolved: dict[Team, Team] = {}
-        for name, each in self._group.sharded.items():
-            for chunk in each.chunks():
+        families = {name: self._family(each.family(chunks[name])) for name, each in self._group.sharded.items()}
+        for name, found in chunks.items():
+            for chunk in found:
                 if chunk.tensor.numel() or 0 in chunk.shape:
                     team = resolved.get(chunk.holders.team) or ranks_in(chunk.holders.team, self._link)
                     states[resolved.setdefault(chunk.holders.team, team)].add(name, chunk)
@@ -122,11 +125,11 @@ class Portions:
                 copies |= {shard: self._copy(state, block) for shard, block in zip(shards, blocks, strict=True)}
                 if number not in plan.items:
                     plan.items[number] = self._items(state, blocks)
-                home = team == teams[0] and number == 0
-                content, objects = self._layout(plan, number, team if home else None, capture, on_host)
+                home = team if team == teams[0] and number == 0 else None
+                content, objects = self._layout(plan, number, home, families, capture, on_host)
                 layout = Shard(f"{prefix}-layout{number}-{digest(content)}", len(content))
                 layouts[layout.name] = content
-                portable = self._is_portable(state, home)
+                portable = not any(families.values()) and not any(family for *_, family in state.outline)
                 portions.append(Portion(team, number, count, values, layout, tuple(shards), objects, portable))
         return Share(tuple(portions), copies, layouts)
 
@@ -138,10 +141,6 @@ class Portions:
 
     def _family(self, family: Team) -> Team:
         return family and ranks_in(family, self._link)
-
-    def _is_portable(self, state: TeamState, home: bool) -> bool:
-        families = [family for *_, family in state.outline]
-        return not any(families) and not (home and any(each.family() for each in self._group.sharded.values()))
 
     def _items(self, state: TeamState, blocks: list[Block]) -> dict[str, list[Item]]:
         items: dict[str, list[Item]] = {}
@@ -157,7 +156,13 @@ class Portions:
         return items
 
     def _layout(
-        self, plan: _Plan, number: int, home: Team | None, capture: Capture, on_host: Callable[[Tensor], Tensor]
+        self,
+        plan: _Plan,
+        number: int,
+        home: Team | None,
+        families: dict[str, Team],
+        capture: Capture,
+        on_host: Callable[[Tensor], Tensor],
     ) -> tuple[bytes, tuple[str, ...]]:
         """The first portion of the `home` team also has what is in no chunk."""
         items, skeletons, values = plan.items[number], {}, {}
@@ -165,7 +170,7 @@ class Portions:
             sharded, own = self._group.sharded, None
             skeletons = {name: found for name, each in sharded.items() if (found := each.skeleton()) is not None}
             for name, each in sharded.items():
-                family = self._family(each.family())
+                family = families[name]
                 if (family or (0,))[0] in home:  # One copy will do.
                     own = own or fill(loads(capture.own, on_device=False), lambda path, _: capture.large[path])
                     values[name] = list(_unchunked(each, own[name], family, on_host))

@@ -9,8 +9,9 @@ from raywatch.checkpoint.tensors import to_bytes
 from raywatch.messages.link import Link
 from raywatch.messages.snapshots import Presumed
 from raywatch.worker.fingerprints import checksum
-from raywatch.worker.objects.group import Group
+from raywatch.worker.objects.group import Chunks, Group
 from raywatch.worker.objects.places import ALONE
+from raywatch.worker.objects.sharded import presumed_among
 from raywatch.worker.parts import digest
 from raywatch.worker.samples import sample
 
@@ -28,11 +29,13 @@ class Presumptions:
         self._first: dict[tuple[str, Team], str] = {}
         """A digest of the sampled values, as this attempt began with them."""
 
-    def read(self, deadline: float | None = None) -> dict[tuple[str, Team], Presumed]:
+    def read(self, chunks: Chunks, deadline: float | None = None) -> dict[tuple[str, Team], Presumed]:
         """With a deadline it reads only samples, as a thread beside a stuck GPU can."""
         found = {}
         for name, each in self._group.objects.items() if self._link.world_size > 1 else ():
-            for team, (structure, tensors) in each.presumed().items():
+            for team, (structure, tensors) in (
+                presumed_among(chunks[name]) if name in chunks else each.presumed()
+            ).items():
                 key = name, ranks_in(team, self._link)
                 forms = repr((structure, [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]))
                 sampled = digest(b"".join(sample(tensors, self._group.side, deadline or time.monotonic() + _DEVICE_S)))

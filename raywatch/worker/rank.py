@@ -90,7 +90,7 @@ class TrackedRank:
         return None
 
     def begin(self) -> None:
-        self._link.send(Hello(self.start.key, dict(self._seeds), teams=self._portions.teams()))
+        self._link.send(Hello(self.start.key, dict(self._seeds), teams=self._portions.teams(self.group.chunks())))
 
     def opened(self, data: Pass) -> None:
         news = dict(self._seeds), data.global_batch_size

@@ -102,7 +102,8 @@ class Stager:
             # A kernel that is launched beside a stuck collective may never run.
             look = Look(can_read=training or side is None, thorough=needed, may_add=not alone)
             survey = self._survey(capture, parts, deal.count, deadline, look)
-            blocks, group, teams = survey.plan.arrangement.blocks, self._group, self.portions.teams()
+            blocks, group, chunks = survey.plan.arrangement.blocks, self._group, self._group.chunks()
+            teams = self.portions.teams(chunks)
             # Only a rank that stores the layout looks at which of the large values change.
             sizes = tuple(each.size for each in blocks) if 0 in parts or not capture.large else ()
             staged = Staged(capture.position.key, own, (), None, sizes, 0.0, None, updated)
@@ -112,9 +113,9 @@ class Stager:
             if teams:
                 # After the loop, replicas may have been given other weights.
                 dealing = replace(deal, whole=deal.whole or capture.position.final), survivors, to_host, deadline
-                share = self.portions.share(teams, moment, capture, *dealing, look)
+                share = self.portions.share(chunks, teams, moment, capture, *dealing, look)
             if not parts and not share.portions:
-                presumed = None if alone else self.presumptions.read(None if training else deadline)
+                presumed = None if alone else self.presumptions.read(chunks, None if training else deadline)
                 return replace(staged, held=self._find_large(own, needed, deadline), presumed=presumed)
             ours = moment + f"-by{self._link.rank}" * alone
             shards = self._name(ours, survey, own) if parts else ()
@@ -137,7 +138,7 @@ class Stager:
                     about = layout.objects, group.classes, capture.own
                     snapshot = Snapshot(capture.position, held[-1], shards, *about, {}, metrics, updated)
                     snapshot = replace(snapshot, sharded=tuple(group.sharded), apart=group.apart)
-                presumed = None if alone else self.presumptions.read(None if training else deadline)
+                presumed = None if alone else self.presumptions.read(chunks, None if training else deadline)
                 filled = {shard: (mine[shard], into) for shard, into in buffers.items()}
                 self._fill(capture, filled, small, needed, deadline)
             except (TimeoutError, ConnectionError) as error:

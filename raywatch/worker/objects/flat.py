@@ -1,7 +1,7 @@
 """Modules whose parameters are cut up as flat runs of values: FSDP1, and DeepSpeed's ZeRO 3."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -89,8 +89,8 @@ class FlatModule(ShardedModule):
     def keys(self) -> set[str]:
         return self._flat_keys | self._chunked
 
-    def teams(self) -> set[tuple[int, ...]]:
-        return {run.holders.team for run in self._runs} | super().teams()
+    def teams(self, chunks: Sequence[Chunk]) -> set[tuple[int, ...]]:
+        return {run.holders.team for run in self._runs} | super().teams(chunks)
 
     def restore(self, own: Any, shared: Any) -> None:
         self.release()

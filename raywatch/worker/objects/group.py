@@ -22,12 +22,15 @@ from raywatch.worker.objects.kinds import adapt_all, kept_apart
 from raywatch.worker.objects.large import LargeTensors
 from raywatch.worker.objects.optimizers import TrackedOptimizer
 from raywatch.worker.objects.pickles import Dump, QuickDump, is_plain
-from raywatch.worker.objects.sharded import Sharded
+from raywatch.worker.objects.sharded import Chunk, Sharded
 from raywatch.worker.write_watch import Reading, WriteWatch
 
 SMALL_BYTES = 4 << 20
 """So much of one object's tensors is pickled at every step. Past that, all but tiny tensors count as large."""
 TINY_BYTES = 16 << 10
+
+Chunks = dict[str, list[Chunk]]
+"""By the names of the sharded objects. Valid only until the next update."""
 
 
 class Capture(NamedTuple):
@@ -91,6 +94,9 @@ class Group:
     def _sort(self) -> None:
         self.optimizers = {name: each for name, each in self.objects.items() if isinstance(each, TrackedOptimizer)}
         self.sharded = {name: each for name, each in self.objects.items() if isinstance(each, Sharded)}
+
+    def chunks(self) -> Chunks:
+        return {name: each.chunks() for name, each in self.sharded.items()}
 
     def size(self) -> int:
         tensors = {id(leaf): leaf for each in self.objects.values() for leaf in leaves(each.current())}

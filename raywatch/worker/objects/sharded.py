@@ -58,14 +58,14 @@ class Sharded(TrackedObject):
         """Valid only until the next update."""
         raise NotImplementedError
 
-    def family(self) -> Team:
+    def family(self, chunks: Sequence[Chunk]) -> Team:
         """The ranks that hold the object together."""
-        families = {chunk.holders.family for chunk in self.chunks()}
+        families = {chunk.holders.family for chunk in chunks}
         return ALONE if self.apart else EVERYONE if EVERYONE in families else max(families, key=len, default=EVERYONE)
 
-    def teams(self) -> set[Team]:
+    def teams(self, chunks: Sequence[Chunk]) -> set[Team]:
         """Those that it has chunks with, or is going to."""
-        return {chunk.holders.team for chunk in self.chunks()} | ({ALONE} if self.apart else set())
+        return {chunk.holders.team for chunk in chunks} | ({ALONE} if self.apart else set())
 
     def keys(self) -> set[str]:
         """Of all its tensors, also those of which this rank has no chunk."""
@@ -92,12 +92,7 @@ class Sharded(TrackedObject):
         return ((chunk.label, chunk.tensor) for chunk in self.chunks() if chunk.label)
 
     def presumed(self) -> dict[Team, Presumable]:
-        found: dict[Team, Presumable] = {}
-        for chunk in (chunk for chunk in self.chunks() if chunk.presumed):
-            each = found.setdefault(chunk.holders.team, Presumable([], []))
-            each.structure.append((chunk.path, chunk.frozen))
-            each.tensors.append(chunk.tensor)
-        return found
+        return presumed_among(self.chunks())
 
     def replicas(self) -> Iterator[tuple[str, Any]]:
         return iter(())
@@ -121,6 +116,15 @@ class Sharded(TrackedObject):
         presumed = place.presumed is not None and not self.apart
         offset = place.offset or (0,) * len(shape)
         return Chunk(path, tensor, shape, offset, self._holders(place), presumed, label, frozen)
+
+
+def presumed_among(chunks: Sequence[Chunk]) -> dict[Team, Presumable]:
+    found: dict[Team, Presumable] = {}
+    for chunk in (chunk for chunk in chunks if chunk.presumed):
+        each = found.setdefault(chunk.holders.team, Presumable([], []))
+        each.structure.append((chunk.path, chunk.frozen))
+        each.tensors.append(chunk.tensor)
+    return found
 
 
 class ShardedModule(Sharded, TrackedModule):

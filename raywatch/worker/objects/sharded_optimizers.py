@@ -1,6 +1,6 @@
 """Optimizers whose state is in chunks. A new worker's optimizer has none yet, so a skeleton says what to make."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,11 @@ class ShardedOptimizer(Sharded, TrackedOptimizer):
         super().__init__(target, places)
         self.apart = apart
         self._skeleton: tuple[list[Any], bytes] | None = None
+        self._places: dict[int, Place] = {}
+        """By each parameter's id."""
+
+    def refresh(self) -> None:
+        self._places = {}
 
     def shared(self) -> Any:
         return None
@@ -45,12 +50,12 @@ class ShardedOptimizer(Sharded, TrackedOptimizer):
     def differences(self, state: Any) -> list[str]:
         return TrackedOptimizer.differences(self, loads(state.skeletons()[0], on_device=False))
 
-    def family(self) -> Team:
+    def family(self, chunks: Sequence[Chunk]) -> Team:
         families = {self._holders(self._place(parameter)).family for parameter in self.parameters()}
         return EVERYONE if EVERYONE in families else max(families, key=len, default=EVERYONE)
 
-    def teams(self) -> set[Team]:
-        return {self._holders(self._place(parameter)).team for parameter in self.parameters()} | super().teams()
+    def teams(self, chunks: Sequence[Chunk]) -> set[Team]:
+        return {self._holders(self._place(each)).team for each in self.parameters()} | super().teams(chunks)
 
     def chunks(self) -> list[Chunk]:
         return list(self._chunks_of(self._state()))
@@ -96,9 +101,11 @@ class ShardedOptimizer(Sharded, TrackedOptimizer):
         TrackedOptimizer.restore(self, own, state)
 
     def _place(self, parameter: Tensor | None) -> Place:
-        place = UNKNOWN if parameter is None else self.places.of(parameter)
-        # DDP says nothing of an optimizer, which may well step other parameters on each rank.
-        return UNKNOWN if place == Place(EVERYWHERE) else place
+        if (place := self._places.get(id(parameter))) is None:
+            place = UNKNOWN if parameter is None else self.places.of(parameter)
+            # DDP says nothing of an optimizer, which may well step other parameters on each rank.
+            place = self._places[id(parameter)] = UNKNOWN if place == Place(EVERYWHERE) else place
+        return place
 
     def _chunks_of(self, state: dict[str, Any]) -> Iterator[Chunk]:
         parameters = self.parameters()
@@ -110,7 +117,8 @@ class ShardedOptimizer(Sharded, TrackedOptimizer):
 
     def _place_of_state(self, path: Path, tensor: Tensor, parameter: Tensor | None) -> Place:
         if is_dtensor(tensor):
-            return self.places.of(tensor, parameter)
+            alike = getattr(parameter, "_spec", None) is tensor._spec  # type: ignore[attr-defined]
+            return self._place(parameter) if alike else self.places.of(tensor, parameter)
         place = self._place(parameter)
         if parameter is None or place.shape is None or self._follows(tensor, parameter):
             return place if parameter is not None and tensor.shape == parameter.shape else place.whole()
@@ -177,7 +185,7 @@ class PartitionedOptimizer(ShardedOptimizer):
     def inner(self) -> Any:
         raise NotImplementedError
 
-    def teams(self) -> set[Team]:
+    def teams(self, chunks: Sequence[Chunk]) -> set[Team]:
         return {ALONE}
 
     def _state(self) -> dict[str, Any]:
