@@ -2,7 +2,6 @@
 
 import sys
 import time
-import traceback
 
 from benchmarks.parts import PARTS
 from benchmarks.results import FOLDER, Results, parser
@@ -32,15 +31,10 @@ def main(argv: list[str] | None = None) -> int:
             print(f"{name}: no time is left for it", flush=True)
             undone.append(name)
             continue
-        print(f"{name}:", flush=True)
         # A part that is stuck must leave time for the others.
-        sitting.begin(name, min(end - began, 2 * part.usual_s + (300 if options.trial else 30)))
-        try:
-            part.measure(sitting)
-        except Exception:
-            traceback.print_exc()
+        seconds = min(end - began, 2 * part.usual_s + (300 if options.trial else 30))
+        if not sitting.measure(name, part.measure, seconds):
             undone.append(name)
-        print(f"{name} took {time.monotonic() - began:.0f} s", flush=True)
     if undone:
         print(f"Not done. To add them: python -m benchmarks {' '.join(undone)}")
     return int(bool(undone))

@@ -19,8 +19,10 @@ def difference(figure: float | None, baseline: float | None) -> float | None:
 
 
 class Figures:
+    name = "sitting"
+
     def __init__(self, folder: Path) -> None:
-        self.results = Results(folder, "sitting")
+        self.results = Results(folder, self.name)
 
     def samples(self, part: str, kind: str, **match: object) -> list[Sample]:
         return self.results.samples(part=part, kind=kind, **match)

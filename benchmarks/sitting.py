@@ -6,7 +6,8 @@ import io
 import subprocess
 import tarfile
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,20 @@ class Sitting:
         self.results, self.release, self.trial = results, release, trial
         self._part, self._deadline = "", 0.0
 
-    def begin(self, part: str, seconds: float) -> None:
-        """What is recorded from now on replaces that part's earlier results."""
-        self._part, self._deadline = part, time.monotonic() + seconds
+    def measure(self, part: str, work: Callable[["Sitting"], None], seconds: float) -> bool:
+        """What `work` records replaces that part's earlier results. Returns whether it came to its end."""
+        print(f"{part}:", flush=True)
+        began = time.monotonic()
+        self._part, self._deadline = part, began + seconds
         self.results.drop(lambda old: old["part"] == part)
+        try:
+            work(self)
+        except Exception:
+            traceback.print_exc()
+            return False
+        finally:
+            print(f"{part} took {time.monotonic() - began:.0f} s", flush=True)
+        return True
 
     def record(self, kind: str, sample: Sample) -> None:
         self.results.add({"part": self._part, "kind": kind, **sample})

@@ -1,6 +1,6 @@
 """Each target beside what was measured."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,13 @@ class Target(NamedTuple):
 
 
 def targets(folder: Path) -> str:
-    figures, rows = Figures(folder), []
-    for what, measured, limit, form in (*_at_size(figures), *_small(figures)):
+    figures = Figures(folder)
+    return verdicts([*_at_size(figures), *_small(figures)])
+
+
+def verdicts(each: Iterable[Target]) -> str:
+    rows = []
+    for what, measured, limit, form in each:
         verdict = (
             ["not measured", ""]
             if measured is None

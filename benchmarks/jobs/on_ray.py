@@ -17,7 +17,7 @@ from ray.train.v2._internal.execution.callback import WorkerCallback
 from torch.utils.data import DataLoader
 
 import raywatch
-from benchmarks.jobs import common, tiny, transformer
+from benchmarks.jobs import common, sharded, tiny, transformer
 from benchmarks.steps import WORKERS
 
 Config = dict[str, Any]
@@ -131,6 +131,8 @@ JOBS = {
     "epochs": epochs,
     "transformer": transformer.tracked,
     "transformer-untracked": transformer.untracked,
+    "sharded": sharded.tracked,
+    "sharded-untracked": sharded.untracked,
     "tiny": tiny.by_turns,
 }
 

@@ -47,12 +47,18 @@ class Job:
         self.probe = common.Probe(config["folder"], ray.train.get_context().get_world_rank())
         self.probe.log("entered", 0)
         torch.manual_seed(0)
-        model = Transformer(config["width"], config["layers"])
-        self.model = ray.train.torch.prepare_model(model, parallel_strategy_kwargs={"gradient_as_bucket_view": True})
+        self.model = self.distribute(Transformer(config["width"], config["layers"]))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
         self._process = psutil.Process()
         self._ended: float | None = None
         self.probe.log("set_up", 0)
+
+    def distribute(self, model: Transformer) -> nn.Module:
+        return ray.train.torch.prepare_model(model, parallel_strategy_kwargs={"gradient_as_bucket_view": True})
+
+    def sum_up(self, loss: torch.Tensor) -> float:
+        dist.all_reduce(loss)
+        return loss.item()
 
     def iterate(self, step: int) -> None:
         """One whole iteration of the loop. Its log entry has the time since the one before ended."""
@@ -63,9 +69,7 @@ class Job:
         loss.backward()
         self.optimizer.step()
         self.probe.obey("update", step)
-        loss = loss.detach()
-        dist.all_reduce(loss)
-        ray.train.report({"loss": loss.item() / dist.get_world_size()})
+        ray.train.report({"loss": self.sum_up(loss.detach()) / dist.get_world_size()})
         memory = self._process.memory_info()
         self.probe.log("step", step + 1, json.dumps({"gap_s": gap_s, "private_bytes": memory.rss - memory.shared}))
         self.start_gap()
