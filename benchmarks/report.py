@@ -5,13 +5,14 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import tables
+from benchmarks import sharded_tables, tables
 from benchmarks.results import FOLDER, ROOT
 from benchmarks.targets import targets
 
 SECTIONS = (
     *(tables.sitting, targets, tables.large_faults, tables.pauses, tables.saves, tables.memory, tables.healthy),
     *(tables.tiny, tables.small_faults, tables.downtime, tables.goodput, tables.scale, tables.soak, tables.calm),
+    *(*sharded_tables.SECTIONS, tables.huggingface, tables.lightning),
 )
 
 

@@ -21,7 +21,7 @@ from benchmarks.sitting import Sitting
 from raywatch import WatchConfig
 
 _WARM_STEPS, _HEALTHY_S, _REST_S = 6, 70, 20
-_LOOK_S, _IDLE_S = 0.2, 0.8
+_LOOK_S, _IDLE_S = 0.2, 1.0
 """How often the stores' CPU time is read, and after how long without work they count as done."""
 
 
@@ -39,7 +39,7 @@ class StoreWork:
     def look(self) -> None:
         if (now := time.time()) - self._looked_at >= _LOOK_S:
             used_s = self._cpu_seconds()
-            if used_s - self._used_s > 0.125 * (now - self._looked_at):
+            if used_s - self._used_s > 0.015:  # More than one tick. Beside the workers, a store may get little.
                 self._spans.append((self._looked_at, now))
             self._looked_at, self._used_s = now, used_s
 
@@ -71,7 +71,7 @@ def warm_up(sitting: Sitting, run: RayRun) -> tuple[int, int, bool]:
     reach(run, _WARM_STEPS)
     rested = True
     try:
-        run.wait_for_rest(_REST_S)
+        run.wait_for_rest(2 if sitting.trial else _REST_S)
     except TimeoutError:
         rested = False
     # Snapshots are a power of two apart, so a longer power of two holds whole intervals wherever it begins.
@@ -133,7 +133,7 @@ def ray_train(sitting: Sitting) -> None:
         slower = {name: median(map(max, *(each[name] for each in ranks))) for name in ("copy_s", "block_s")}
         sitting.record("copy", {"shard_bytes": max(each["shard_bytes"] for each in ranks), **slower})
         for how in ("async_save", "save"):
-            for _ in range(SAVES):
+            for _ in range(1 if sitting.trial else SAVES):
                 sitting.record("save", time_save(run, how, step_s, saved_at))
         suffer_faults(sitting, run, record_read)
 
@@ -162,6 +162,7 @@ def time_snapshots(sitting: Sitting, run: RayRun, work: StoreWork, first: int, c
         "step_s": (times[last] - times[first]) / count,
         "quiet_step_s": mean(quiet) if quiet else None,
         "snapshots": len(taken),
+        "gaps_s": [round(max(gaps[step]), 4) for step in range(first, last)],
         "pause_s": median(max(gaps[step]) for step in taken),
         "mirror_s": median([each for each in mirrors if each < math.inf] or [time.time() - copied[0]]),
     }
@@ -185,7 +186,7 @@ def raywatch(sitting: Sitting) -> None:
             return newest["time"] if newest and newest["time"] > asked else None
 
         try:
-            for _ in range(SAVES):
+            for _ in range(1 if sitting.trial else SAVES):
                 sample = time_save(run, "checkpoint", healthy["quiet_step_s"] or healthy["step_s"], saved_at)
                 sitting.record("save", {**sample, "write_s": run.status()["checkpoint"]["write_s"]})
                 peaks.look()

@@ -195,6 +195,30 @@ def goodput(folder: Path) -> str:
     )
 
 
+def huggingface(folder: Path) -> str:
+    return _framework(folder, "huggingface")
+
+
+def lightning(folder: Path) -> str:
+    return _framework(folder, "lightning")
+
+
+def _framework(folder: Path, name: str) -> str:
+    titles = {"raywatch": "raywatch", "ray-train": "Ray Train"}
+    rows = [
+        [
+            titles[s["contender"]],
+            s["save_every"],
+            shown(s["step_s"], 1, 1e-3),
+            shown(s["downtime_s"]),
+            s["steps_redone"],
+        ]
+        for s in Results(folder, name).samples()
+    ]
+    head = ["", "steps between saves", "mean step (ms)", "a crash's downtime (s)", "steps redone"]
+    return table(head, rows) + origin(folder, name)
+
+
 def scale(folder: Path) -> str:
     rows = [
         [f"{s['ranks']:,}", *(s[name] for name in ("tick_ms", "worst_tick_ms", "cores", "panel_ms", "restart_s"))]

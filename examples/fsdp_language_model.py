@@ -101,9 +101,8 @@ def main():
     ).fit()
     architecture.save_pretrained(args.out)
     tokenizer.save_pretrained(args.out)
-    print(
-        f"Finished with loss {result.metrics['val_loss']:.6f}. For the weights: raywatch export {args.name} {args.out}"
-    )
+    print(f"Finished with loss {result.metrics['val_loss']:.6f}.")
+    print(f"To add the weights to {args.out}: raywatch export {args.name} {args.out}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from benchmarks.parts import Part
 from benchmarks.results import ROOT, Results
 from benchmarks.runs import RayRun
 from benchmarks.shapes import SHAPES, TRIAL
+from benchmarks.sharded_figures import least_loss
 from benchmarks.steps import Event
 from tests.runs.harness import assert_nothing_left
 
@@ -144,6 +145,41 @@ def test_the_report_shows_what_was_measured_and_nothing_else(tmp_path):
     assert f"<!-- goodput -->\n{tables.NOTHING}\n" in text
     assert all(f"<!-- /{render.__name__} -->" in text for render in report.SECTIONS)
     assert report.fill_in(text, tmp_path) == text
+
+
+def test_a_baseline_saves_at_its_best_interval_but_not_before_its_last_write_ends():
+    best = least_loss(step_s=1, downtime_s=12, cost_s=1, background_s=0)
+    assert best == pytest.approx((23, 12, 11.5, 12, 0))  # sqrt(2 * 288 * 1) - 1
+    assert least_loss(step_s=1, downtime_s=12, cost_s=1, background_s=40).interval_s == 40
+
+
+def test_the_sharded_tables_are_worked_out_from_whatever_is_stored(tmp_path):
+    def fault(kind, downtime_s):
+        return "fault", {"fault": kind, "outcome": "recovered", "downtime_s": downtime_s + 3, "steps_redone": 2}
+
+    def save(how, cost_s, background_s):
+        return "save", {"how": how, "pause_s": 0.1, "cost_s": cost_s, "background_s": background_s}
+
+    healthy = {"steps": 32, "step_s": 1, "rested": True}
+    snapshots = {"snapshots": 2, "quiet_step_s": 1, "pause_s": 0.16, "mirror_s": 2, "checkpoint_every_s": 300}
+    parts = {
+        "raywatch": [("healthy", healthy | snapshots), save("checkpoint", 3, 5), fault("crash", 2), fault("vanish", 6)],
+        "ray-train": [
+            *(("healthy", healthy), ("copy", {"shard_bytes": 5e8, "copy_s": 0.1, "block_s": 0.1})),
+            *(save("save", 1, 0), save("async_save", 1, 40), fault("crash", 8), fault("vanish", 16)),
+        ],
+    }
+    page = (ROOT / "docs" / "benchmarks.md").read_text()
+    for part, samples in parts.items():
+        assert "over the better baseline's | 0.33x | not measured |" in report.fill_in(page, tmp_path)
+        for kind, figures in samples:
+            Results(tmp_path, "sharded").add({"part": part, "kind": kind, **figures})
+            text = report.fill_in(page, tmp_path)
+    assert "| raywatch | 16.0 | 4.0 | 9.0 | 5.9 | 0.0 | **18.9** |" in text
+    assert "| Ray Train, `dcp.save` | 23.0 | 12.0 | 11.5 | 12.0 | 0.0 | **35.5** |" in text
+    assert "over the better baseline's | 0.33x | 0.53x | **missed** |" in text
+    assert "than with no saving by | 1.5% | 1.0% | met |" in text
+    assert "over a plain copy of the rank's shard | 1.50x | 1.60x | **missed** |" in text
 
 
 def test_a_sitting_drops_another_s_results_and_goes_on_after_a_part_fails(tmp_path, monkeypatch, capsys):
