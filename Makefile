@@ -39,9 +39,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# One that fails does not keep the others from running. ARGS are for the first.
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks $(ARGS)
-	$(BIN)/python -m benchmarks.report
+	failed=0; $(BIN)/python -m benchmarks $(ARGS) || failed=1; \
+	for name in sharded huggingface lightning ray_data report; do \
+		$(BIN)/python -m benchmarks.$$name || failed=1; \
+	done; exit $$failed
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 from benchmarks import sharded_tables, tables
+from benchmarks.ray_data import ray_data
 from benchmarks.results import FOLDER, ROOT
 from benchmarks.targets import targets
 
 SECTIONS = (
     *(tables.sitting, targets, tables.large_faults, tables.pauses, tables.saves, tables.memory, tables.healthy),
     *(tables.tiny, tables.small_faults, tables.downtime, tables.goodput, tables.scale, tables.soak, tables.calm),
-    *(*sharded_tables.SECTIONS, tables.huggingface, tables.lightning),
+    *(*sharded_tables.SECTIONS, tables.huggingface, tables.lightning, ray_data),
 )
 
 
