@@ -6,10 +6,10 @@
 `python -m testbed.simulator --seeds 0:2000` runs seeded schedules, and `--seeds 17` prints one's trace.
 """
 
-from testbed.simulator.invariants import Invariant, Violation
 from testbed.simulator.ray_train import Product
 from testbed.simulator.scenario import Autoscaling, Fault, Job, Scenario
 from testbed.simulator.schedules import schedule
+from testbed.simulator.violation import Invariant, Violation
 from testbed.simulator.world import World, run_seed, simulate
 
 __all__ = [

@@ -62,6 +62,7 @@ class Fired:
     """When it has passed, and any machine that replaces a lost one is there."""
     seated: tuple[Machine, ...]
     """Those of `machines` on which the run had seats."""
+    workers: tuple[Worker, ...]
     incidents: Counter[Cause] = field(default_factory=Counter)
 
 
@@ -161,6 +162,7 @@ class Faults:
         self._awaits_state = self._awaits_point = None
         state, attempt = world.launch.state, world.launch.lifecycle.attempt
         seated = world.launch.places().seated
+        world.invariants.shards.watch_mirrors()
         hit = None if state in ENDS else getattr(self, f"_{fault.kind}")(fault)
         if hit is None:  # There is nothing that it could strike yet.
             self._struck = None
@@ -173,7 +175,8 @@ class Faults:
             self._loop.call_later(fault.replaced_after_s, world.add_machine)
         over_at = self._loop.now + max(hit.lasts_s, fault.replaced_after_s or 0.0)
         ends, used = attempt.number if judged else None, tuple(each for each in hit.machines if each.id in seated)
-        self.fired.append(Fired(fault, self._loop.now, state, hit.machines, ends, over_at, used))
+        self.fired.append(Fired(fault, self._loop.now, state, hit.machines, ends, over_at, used, hit.workers))
+        world.invariants.shards.struck(self.fired[-1])
         self._left.popleft()
         self.arm()
 
@@ -200,6 +203,12 @@ class Faults:
         found = used if used and self._random.random() < 0.9 else found
         return self._random.choice(found) if found else None
 
+    def _machines(self, fault: Fault, fits: Callable[[Machine], object] = bool) -> list[Machine]:
+        if (first := self._machine(fault, fits)) is None:
+            return []
+        others = [each for each in self._world.machines[1:] if each.answers and fits(each) and each is not first]
+        return [first, *self._random.sample(others, min(fault.nodes - 1, len(others)))]
+
     def _strike(self, worker: Worker | None, harm: Callable[[Worker], None]) -> _Hit | None:
         if worker is None:
             return None
@@ -207,8 +216,8 @@ class Faults:
         harm(worker)
         return _Hit(what, (worker.machine,), (worker,))
 
-    def _lose(self, machines: list[Machine | None], harm: Callable[[Machine], None]) -> _Hit | None:
-        if not machines or None in machines:
+    def _lose(self, machines: list[Machine], harm: Callable[[Machine], None]) -> _Hit | None:
+        if not machines:
             return None
         for machine in machines:
             harm(machine)
@@ -234,10 +243,10 @@ class Faults:
         return self._strike(self._worker(fault), Worker.break_gpu)
 
     def _node_vanishes(self, fault: Fault) -> _Hit | None:
-        return self._lose([self._machine(fault)], self._world.vanish)
+        return self._lose(self._machines(fault), self._world.vanish)
 
     def _node_shuts_down(self, fault: Fault) -> _Hit | None:
-        return self._lose([self._machine(fault)], self._world.shut_down)
+        return self._lose(self._machines(fault), self._world.shut_down)
 
     def _all_nodes_vanish(self, fault: Fault) -> _Hit | None:
         return self._lose([each for each in self._world.machines[1:] if each.answers], self._world.vanish)
@@ -265,15 +274,16 @@ class Faults:
         return _Hit(f"{one} from {other}", (one, other), lasts_s=fault.for_s)
 
     def _notice(self, fault: Fault) -> _Hit | None:
-        def preempt() -> None:
+        def preempt(machine: Machine) -> None:
             if machine.running:
                 self._world.trace(f"{machine} is preempted")
                 self._world.vanish(machine)
 
-        if machine := self._machine(fault, lambda each: each.leaves_at is None):
+        machines = self._machines(fault, lambda each: each.leaves_at is None)
+        for machine in machines:
             machine.leaves_at = self._loop.now + fault.for_s
-            self._loop.call_later(fault.for_s, preempt)
-        return machine and _Hit(machine, (machine,), lasts_s=fault.for_s)
+            self._loop.call_later(fault.for_s, preempt, machine)
+        return _Hit(", ".join(map(str, machines)), tuple(machines), lasts_s=fault.for_s) if machines else None
 
     def _node_joins(self, fault: Fault) -> _Hit:
         return _Hit(self._world.add_machine())
@@ -307,7 +317,9 @@ class Faults:
         whole = [each for each in self._world.invariants.checkpoints.values() if not each.damaged and not each.key[3]]
         if len(whole) < 2:
             return None
-        objects, path = self._world.bucket.objects, f"{whole[-1].folder}/model.pt"
+        objects, folder = self._world.bucket.objects, whole[-1].folder
+        chunks = (path for path in objects if path.startswith(folder) and path.endswith(".distcp"))
+        path = max(chunks, default=f"{folder}/model.pt")
         objects[path], whole[-1].damaged = bytes(len(objects[path])), True
         return _Hit(f"of step {whole[-1].key[0]}")
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raywatch.checkpoint.folders import MANIFEST
@@ -19,8 +19,13 @@ from raywatch.messages.reports import ReportTag
 from raywatch.messages.snapshots import Save, Staged
 from raywatch.supervisor.states import ENDS, State
 from testbed.simulator.faults import CAUSES, Fired
+from testbed.simulator.guarantees import ShardGuarantees
 from testbed.simulator.machines import Machine
+from testbed.simulator.sharding import WHOLE
+from testbed.simulator.stores import Held
+from testbed.simulator.told import START, Moment, Told
 from testbed.simulator.tracked import own_state
+from testbed.simulator.violation import Invariant, Violation
 from testbed.simulator.weights import Weights
 
 if TYPE_CHECKING:
@@ -28,10 +33,6 @@ if TYPE_CHECKING:
     from testbed.simulator.ray_train import Attempt
     from testbed.simulator.world import World
 
-Moment = tuple[Key, bool]
-"""As `Snapshot.moment`."""
-
-_START: Moment = Position().key, False
 _LOOK_EVERY_S = 1.0
 _RECOVERS_WITHIN_S = 60.0
 """Besides the run's own timeouts."""
@@ -53,46 +54,17 @@ _SURVIVED = (
 )
 
 
-class Invariant(Enum):
-    ONE_ATTEMPT_ONE_WRITER = "at most one attempt trains and one writer writes; an earlier attempt changes nothing"
-    RESUMES_FROM_THE_NEWEST = "a run resumes from the newest complete snapshot, and never from a mix of steps"
-    SNAPSHOT_KEPT_UNTIL_REPLACED = "a complete snapshot is not overwritten until a newer one is complete"
-    ONLY_RETENTION_DELETES = "only retention deletes a checkpoint, and only after a newer one is whole"
-    LAST_COPY_IS_SAVED = "a node with the only copy of the newest snapshot is not given back before that is safe"
-    ONE_INCIDENT_FOR_EACH_FAULT = "every fault becomes one incident with its own cause, and the run trains again"
-    REPORTS_ARRIVE_ONCE = "every report reaches the callbacks and the result exactly once"
-    CHECKPOINT_IS_FRESH = "the newest checkpoint is no older than three intervals, or an open incident says why"
-    STATES_HAVE_DEADLINES = "every state but WAITING and TRAINING has a deadline, and heartbeats are judged in all"
-    HEALTHY_RUN_IS_LEFT_ALONE = "a run is restarted only for a fault, or to grow"
-    ENDS_CLEANLY = "raywatch meets no error of its own, and leaves no process and no seat behind"
-
-
-class Violation(AssertionError):
-    def __init__(self, invariant: Invariant, what: str) -> None:
-        super().__init__(f"{invariant.name} ({invariant.value}): {what}")
-        self.invariant = invariant
-
-
 @dataclass
 class Checkpoint:
     folder: str
     key: Key
     weights: Weights
     score: float | None
+    workers: int | None
+    """The only number of workers that it fits, if there is one."""
     damaged: bool = False
     passed_over: bool = False
     """The run has found it damaged."""
-
-
-@dataclass
-class _Told:
-    """What the supervisor has been told of one snapshot."""
-
-    ranks: set[int] = field(default_factory=set)
-    names: set[str] = field(default_factory=set)
-    described: list[Snapshot] = field(default_factory=list)
-    whole: list[Snapshot] = field(default_factory=list)
-    """Those that it must take to be complete. It may also make do with fewer shares, or with late ones."""
 
 
 class Invariants:
@@ -102,8 +74,9 @@ class Invariants:
         """Those in storage, the oldest first."""
         self.history = [Weights()]
         """The weights after each step, as far as the run has not gone back on them."""
-        self._told: dict[Moment, _Told] = {}
-        self._set_aside = _START
+        self._told: dict[Moment, Told] = {}
+        self.shards = ShardGuarantees(world, self._told)
+        self._set_aside = START
         self._ended_after_update = False
         self._serial = self._faults_told = 0
         self._writes: dict[asyncio.Future, str] = {}
@@ -125,22 +98,25 @@ class Invariants:
 
     def resumed(self, attempt: "Attempt") -> None:
         start, newest = attempt.resume.snapshot, self._newest(surely=True)
-        moment = start.moment if start else _START
+        moment = start.moment if start else START
         what = f"attempt {attempt.number} starts from {moment}, though {newest} is complete"
         self.require(moment >= newest, Invariant.RESUMES_FROM_THE_NEWEST, what)
         step = moment[0][0] + moment[1] if self._scenario.job.tracked else attempt.reported_weights.step
         self._check_survivor(attempt, len(self.history) - 1 - step)
+        self.shards.resumed(attempt, moment, len(self.history) - 1 - step)
         del self.history[step + 1 :]
-        self._told = {each: told for each, told in self._told.items() if each <= moment}
+        self._forget([each for each in self._told if each > moment])
         if start:
-            self._told[moment] = _Told(described=[start], whole=[start])
+            self._told[moment] = Told(described=[start], whole=[start])
         if step <= self._stored_step() + 1:
             self._unsaved_since = None
         elif self._unsaved_since:  # The restart has had its own incident.
             self._unsaved_since += self._loop.now - self._moved_at
 
-    def read_shards(self, snapshot: Snapshot, found: list[Weights | None]) -> Weights:
-        values = sorted({each for each in found if each})
+    def read_shards(self, snapshot: Snapshot, found: list[Held]) -> Weights:
+        what = f"in the snapshot of {snapshot.moment}, one rank's weights stand for those of ranks that differ from it"
+        self.require(not any(each.one_ranks for each in found), Invariant.NO_SHARD_IS_MISSING, what)
+        values = sorted({each.weights for each in found if each.weights})
         right = len(values) == 1 and values[0].step == snapshot.position.step + snapshot.updated
         self.require(right, Invariant.RESUMES_FROM_THE_NEWEST, f"the shards of {snapshot.moment} hold {values}")
         return values[0]
@@ -185,18 +161,21 @@ class Invariants:
         """A snapshot is complete once every rank's share has arrived in time, or once a rescue has all its parts."""
         if rank.attempt.number < self._world.latest_attempt or share.save is Save.FINAL:
             return
-        state, told = self._world.launch.state, self._told.setdefault((share.key, share.updated), _Told())
-        told.described += [share.snapshot] if share.snapshot else []
+        state, told = self._world.launch.state, self._told.setdefault((share.key, share.updated), Told())
+        told.add(share)
+        told.doubtful |= rank.stager.presumes and not share.apart and (rescued or rank.stager.has_parted)
         in_time = state is State.TRAINING and len(self.history) - 1 <= share.key[0] + 2
         if in_time or (rescued and state is State.RESCUING):
             told.ranks.add(rank.number)
             told.names.update(shard.name for shard in share.held)
             if rescued or len(told.ranks) == len(rank.attempt.ranks):
-                told.whole = [each for each in told.described if told.names.issuperset(one.name for one in each.shards)]
+                told.whole = [] if told.doubtful else told.among(told.names)
+                told.whole_at = min(told.whole_at, self._loop.now) if told.whole else math.inf
 
     @contextlib.contextmanager
     def overwriting(self) -> Iterator[None]:
         before = self._newest(surely=True)
+        self.shards.watch_mirrors()
         yield
         after = self._newest(surely=False)
         what = f"the snapshot of {before} was dropped, and the newest is now of {after}"
@@ -213,13 +192,17 @@ class Invariants:
     def set_aside(self, snapshot: Snapshot) -> None:
         self._set_aside = snapshot.moment
 
+    def _forget(self, moments: list[Moment]) -> None:
+        for moment in moments:
+            del self._told[moment]
+
     def _newest(self, surely: bool, storable: bool = False) -> Moment:
         """The newest complete snapshot. Unless `surely`, a loss counts only once the supervisor can know of it."""
         attempt = self._world.launch.lifecycle.attempt
         returned = attempt is not None and attempt.returned is not None  # Until then, no final checkpoint counts.
         whole = (each for each in self.checkpoints.values() if not (each.damaged if surely else each.passed_over))
         stored = (each.key for each in whole if returned or not each.key[3])
-        newest = max(stored, default=_START[0]), False
+        newest = max(stored, default=START[0]), False
         moments = sorted((each for each in self._told if each > newest and not (storable and each[1])), reverse=True)
         live, names = self._world.launch.places().live if moments else (), set()
         for machine in self._world.machines if moments else ():
@@ -228,7 +211,7 @@ class Invariants:
                 if (all(signs) and store.alive) if surely else any(signs):
                     names |= store.shards.keys() - store.doomed
         for moment in moments:
-            snapshots = self._told[moment].whole if surely else self._told[moment].described
+            snapshots = self._told[moment].whole if surely else self._told[moment].among(names)
             if any(names.issuperset(shard.name for shard in each.shards) for each in snapshots):
                 return moment
         return newest
@@ -237,15 +220,22 @@ class Invariants:
         return weights.step < len(self.history) and self.history[weights.step] == weights
 
     def _check_survivor(self, attempt: "Attempt", redone: int) -> None:
-        """After a single fault that leaves a rank on another node, only an epoch's last step may have to be redone."""
-        fired, attempts = self._world.faults.fired, self._world.attempts
-        if not self._scenario.job.tracked or len(fired) != 1 or len(attempts) < 2 or len(set(attempts[-2].nodes)) < 2:
+        """After a single fault that leaves all of the state live, only an epoch's last step may have to be redone."""
+        fired, attempts, job = self._world.faults.fired, self._world.attempts, self._scenario.job
+        if not job.tracked or len(fired) != 1 or len(attempts) < 2:
             return
         if self._ended_after_update:
             return  # No checkpoint can hold that, so a later launch goes on from the snapshot before it.
-        if fired[0].fault.kind in (*_SURVIVED, "notice", "ctrl_c", "node_joins", "cut"):
-            what = f"attempt {attempt.number} redoes {redone} steps, though a rank survived"
-            self.require(redone <= 1, Invariant.RESUMES_FROM_THE_NEWEST, what)
+        kind, before = fired[0].fault.kind, attempts[-2]
+        survived = (
+            not self.shards.may_redo(fired[0], before)
+            if job.sharding
+            else len(set(before.nodes)) > fired[0].fault.nodes
+        )
+        if survived and kind in (*_SURVIVED, *PLANNED, "cut"):
+            exact = job.sharding and kind in PLANNED and (len(self.history) - 1) % job.steps_per_epoch
+            what = f"attempt {attempt.number} redoes {redone} steps, though all of the state survived"
+            self.require(redone <= (0 if exact else 1), Invariant.RESUMES_FROM_THE_NEWEST, what)
 
     # Checkpoints.
 
@@ -269,10 +259,16 @@ class Invariants:
         )
         what = f"the checkpoint of {key} holds steps that the run has gone back on"
         self.require(key[3] or self._is_history(weights), Invariant.ONE_ATTEMPT_ONE_WRITER, what)
-        self.checkpoints[folder] = Checkpoint(folder, key, weights, (manifest["metrics"] or {}).get("score"))
+        chunks = [each for file in manifest["files"] for each in self._world.bucket.contents(folder, file).chunks]
+        if manifest["format"] > 1:
+            self.shards.read(f"the checkpoint of {key}", chunks, WHOLE, manifest["position"]["world_size"])
+        mixed = {each.weights for each in chunks} - {weights, None}
+        self.require(not mixed, Invariant.RESUMES_FROM_THE_NEWEST, f"the checkpoint of {weights} also holds {mixed}")
+        score, workers = (manifest["metrics"] or {}).get("score"), max((x.workers or 0 for x in chunks), default=0)
+        self.checkpoints[folder] = Checkpoint(folder, key, weights, score, workers or None)
         self._serial, self._unsaved_since = manifest["serial"], None
         oldest = min(each.key for each in self.checkpoints.values())
-        self._told = {moment: told for moment, told in self._told.items() if moment[0] >= oldest}
+        self._forget([moment for moment in self._told if moment[0] < oldest])
         self._write_s = self._loop.now - self._write_began_at
 
     def passed_over(self, folder: str) -> None:
@@ -332,11 +328,15 @@ class Invariants:
     # Incidents and states.
 
     def incident(self, incident: Incident, before: Incident | None) -> None:
+        self.shards.closed(incident)
         if before is not None or (incident.cause is Cause.STORAGE and incident.action in ("warn", "wait")):
             return
         if incident.action == "resize" and not incident.ranks:
-            grows = len(self._world.attempts[-1].ranks) < self._scenario.most
+            self.shards.grew()
+            grows = len(self._world.attempts[-1].ranks) < self._world.scenario.most
             return self.require(grows, Invariant.HEALTHY_RUN_IS_LEFT_ALONE, "it restarts to grow, and cannot")
+        if "cannot be split anew" in incident.summary:
+            return self.shards.refused(incident)
         fired = self._world.faults.fired
         self.require(fired, Invariant.HEALTHY_RUN_IS_LEFT_ALONE, incident.summary)
         fitting = [each for each in fired if self._explains(each, incident)]
@@ -374,8 +374,10 @@ class Invariants:
         ]
         self.require(not processes, Invariant.ENDS_CLEANLY, f"still running: {processes}")
         self.require(not world.scheduler.groups, Invariant.ENDS_CLEANLY, "a placement group is left")
-        self._ended_after_update = launch.ended_by_bug and max(self._told, default=_START)[1]
-        self._told, self._launch_called_back, self._unsaved_since = {}, set(), None
+        if launch.refusal is None:
+            self._ended_after_update = launch.ended_by_bug and max(self._told, default=START)[1]
+        self._told.clear()
+        self._launch_called_back, self._unsaved_since = set(), None
         self._moved_at = self._ended_at = self._loop.now
 
     def _explains(self, fired: Fired, incident: Incident) -> bool:
@@ -444,6 +446,7 @@ class Invariants:
             return self.require(now - self._state_since < 30, rule, "the run has ended, and does not close")
         self._check_own_errors()
         self._check_faults_are_told()
+        self.shards.watch_mirrors()
         limit_s = launch.lifecycle.deadline_s
         self.require(
             limit_s is None or now - self._state_since <= limit_s + 1, rule, f"{launch.state} outlasts its deadline"

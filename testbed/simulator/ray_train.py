@@ -130,6 +130,9 @@ class Launch:
         self.judged: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self.outcome: messages.Outcome | None = None
         self.interrupted = self.ended_by_bug = self.closed = False
+        self.found_stored = set(world.invariants.checkpoints)
+        self.refusal: int | None = None
+        """The number of workers that it was told to ask for."""
         self.places: Callable[[], Places]
         config, score = scenario.config, Score("score", "max") if scenario.job.scored else None
         storage = Storage(world.bucket, f"bucket/{NAME}", scenario.keep, config.checkpoint_every_s, score)

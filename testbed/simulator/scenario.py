@@ -1,6 +1,7 @@
 """What is simulated: a cluster, a training job, and the faults that strike it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from raywatch.config import WatchConfig
 from raywatch.diagnose.retries import Allowance
@@ -33,6 +34,13 @@ class Job:
     """A collective with a dead process raises, as Gloo's does. Otherwise it waits, as NCCL's does."""
     state_bytes: int = 1_000_000
     frozen_bytes: int = 0
+    """Both of all the state, however it is sharded."""
+    sharding: Literal["", "fsdp", "hsdp", "stages", "presumed"] = ""
+    """Of these, "stages" fit only one worker count. So do "presumed" replicas, once they have parted."""
+    shard_group: int = 2
+    """Under "hsdp", so many ranks in a row hold all of the state, or as many as divide the worker count."""
+    parts_at: int = 1
+    """The first step at which "presumed" replicas differ."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class Fault:
     rank: int | None = None
     node: int | None = None
     """They count from 1. Without a rank or a node, the seed chooses."""
+    nodes: int = 1
+    """How many nodes vanish, shut down or get a notice at once, if there are so many."""
     for_s: float = 5.0
     """How long a passing fault, or a notice, lasts."""
     replaced_after_s: float | None = None
@@ -86,8 +96,14 @@ class Scenario:
     """Ray marks a silent node as dead."""
     store_bytes: float = float("inf")
     """A store takes no mirror beyond this."""
+    copy_bytes_per_s: float = 1 / 0.14e-9
+    """By one rank, into memory that has been touched."""
     network_bytes_per_s: float = 500e6
     storage_bytes_per_s: float = 200e6
+    read_bytes_per_s: float | None = None
+    """From storage, if that differs."""
+    relaunch_with: int | tuple[int, int] | None = None
+    """The `workers` of later launches. After a refusal, the user asks for the number that it names."""
     seed: int = 0
 
     @property

@@ -14,6 +14,7 @@ STATES = (State.WAITING, State.STARTING, State.TRAINING, State.RESCUING, State.C
 
 _RESTARTS = ("crash", "crash", "error", "freeze", "node_vanishes", "node_shuts_down", "notice", "ctrl_c")
 _TAKE_MACHINES = ("gpu_fault", "node_vanishes", "node_shuts_down", "node_goes_silent", "all_nodes_vanish", "notice")
+_AT_ONCE = ("node_vanishes", "node_shuts_down", "notice")
 _NEED_TRACKING = ("store_dies", "slow_storage", "full_storage", "damaged_checkpoint")
 _NEED_TRACKING += ("late_messages", "lost_messages", "repeated_messages")
 _ALWAYS_STRIKE = ("crash", "freeze", "node_vanishes", "node_shuts_down", "node_goes_silent", "all_nodes_vanish")
@@ -52,7 +53,7 @@ def schedule(seed: int) -> Scenario:
     if damages := any(each.kind == "damaged_checkpoint" for each in faults):  # It takes two checkpoints.
         step = 2 * job.steps_per_epoch + 3
         faults = (replace(faults[0], state=None, point=None, step=step, after_s=0.0, at_latest_s=None), *faults[1:])
-    return Scenario(
+    scenario = Scenario(
         faults,
         job,
         (least, most),
@@ -68,6 +69,16 @@ def schedule(seed: int) -> Scenario:
         store_bytes=pick((float("inf"), float("inf"), 1.5 * job.state_bytes)),
         seed=seed,
     )
+    return _sharded(rng, scenario) if tracked and rng.random() < 0.5 else scenario
+
+
+def _sharded(rng: random.Random, scenario: Scenario) -> Scenario:
+    """Several nodes may go at once, and a later launch may ask for another number of workers."""
+    pick, least, most = rng.choice, scenario.least, scenario.most
+    sharding = pick(("fsdp", "fsdp", "hsdp", "hsdp", "stages", "presumed"))
+    job = replace(scenario.job, sharding=sharding, shard_group=pick((1, 2, 2)), parts_at=pick((0, 1, 1, 3, 7)))
+    faults = tuple(replace(each, nodes=pick((1, 1, 2))) if each.kind in _AT_ONCE else each for each in scenario.faults)
+    return replace(scenario, job=job, faults=faults, relaunch_with=pick((None, max(least - 1, 1), (1, most))))
 
 
 def _faults(rng: random.Random, kinds: list[str], replaces: bool) -> tuple[Fault, ...]:

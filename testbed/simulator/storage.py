@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pyarrow.fs import FileSelector, FileType
 
-from raywatch.checkpoint.folders import MANIFEST, RANKS
-from raywatch.checkpoint.snapshot import Own
+from raywatch.checkpoint.folders import MANIFEST, RANKS, UNFINISHED
+from raywatch.checkpoint.snapshot import Own, Snapshot
 from testbed.simulator.weights import Weights
 
 
@@ -19,6 +19,10 @@ class Contents(NamedTuple):
     weights: Weights
     common: bytes
     ranks: dict[int, Own]
+    chunks: tuple[Any, ...] = ()
+    """In a file of sharded state, what its portion's shards held."""
+    sharded: Snapshot | None = None
+    """In the index of sharded state."""
 
 
 class _Info(NamedTuple):
@@ -49,8 +53,8 @@ class Bucket:
         self.slow_until = 0.0
         """No call returns before this."""
 
-    def contents(self, folder: str) -> Contents:
-        return pickle.loads(self.objects[f"{folder}/{RANKS}"])
+    def contents(self, folder: str, file: str = RANKS) -> Contents:
+        return pickle.loads(self.objects[f"{folder}/{file}"])
 
     def open_output_stream(self, path: str, compression: None = None) -> _Upload:
         if self.full:
@@ -70,8 +74,9 @@ class Bucket:
         if path not in self.objects:
             raise FileNotFoundError(path)
         folder, _, name = path.rpartition("/")
-        if f"{folder}/{MANIFEST}" in self.objects and (name in (MANIFEST, RANKS) or name.endswith(".pt")):
-            self._on_delete(folder)
+        for checkpoint in (folder, folder.rpartition("/")[0]):
+            if f"{checkpoint}/{MANIFEST}" in self.objects and not name.startswith(UNFINISHED):
+                self._on_delete(checkpoint)
         del self.objects[path]
 
     def delete_dir(self, folder: str) -> None:

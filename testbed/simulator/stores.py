@@ -4,23 +4,26 @@ import asyncio
 import hashlib
 import pickle
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raywatch import files
-from raywatch.checkpoint.folders import RANKS, Damaged, Manifest
+from raywatch.checkpoint.contents import data_file
+from raywatch.checkpoint.folders import RANKS, SHARDS, Damaged, Manifest
 from raywatch.checkpoint.snapshot import Key, Shard, Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.stores import Sources, StoreLost
 from raywatch.node.pages import SMALL_BYTES
 from testbed.simulator.machines import Machine, Process
+from testbed.simulator.sharding import Span, span_of
 from testbed.simulator.storage import Contents
 from testbed.simulator.weights import Weights
 
 if TYPE_CHECKING:
     from testbed.simulator.world import World
 
-COPY_S_PER_BYTE, TOUCH_S_PER_BYTE = 0.14e-9, 4.8e-9
-"""Into memory that has been touched, and into fresh memory."""
+TOUCH_S_PER_BYTE = 4.8e-9
+"""A copy into fresh memory."""
 _STARTS_IN_S, _SILENT_PEER_S, _BUFFERS = 0.4, 3.0, 2
 
 
@@ -30,6 +33,12 @@ class Held(NamedTuple):
     """None for frozen parameters."""
     buffer: object = None
     """The pool that a worker has taken its memory from."""
+    span: Span | None = None
+    """The piece of sharded state that it holds or, as a layout, describes."""
+    workers: int | None = None
+    """The only number of workers that it fits, if there is one."""
+    one_ranks: bool = False
+    """It was taken for a replica, and the other ranks have other values."""
 
 
 class Store(Process):
@@ -46,13 +55,15 @@ class Store(Process):
         """Those that it was to fetch for a worker, and could not."""
         self.doomed: set[str] = set()
         """The supervisor has asked to drop them."""
-        self._fetching: dict[str, int] = {}
+        self.fetching: dict[str, int] = {}
         self._touched_at: dict[object, float] = {}
-        self._prepared_at = float("inf")
+        self._prepared_at, self._prepared_bytes = float("inf"), 0
+        self._uploads_end_at = 0.0
 
     def has_touched_buffer(self, pool: object, size: int) -> bool:
         """The first question begins the touching, unless `prepare` has."""
-        ready_at = self._touched_at.setdefault(pool, min(self._prepared_at, self.loop.now + size * TOUCH_S_PER_BYTE))
+        prepared_at = self._prepared_at if size <= self._prepared_bytes else float("inf")
+        ready_at = self._touched_at.setdefault(pool, min(prepared_at, self.loop.now + size * TOUCH_S_PER_BYTE))
         return self.loop.now >= ready_at and sum(each.buffer == pool for each in self.shards.values()) < _BUFFERS
 
     def put(self, name: str, held: Held) -> None:
@@ -68,6 +79,7 @@ class Store(Process):
     def prepare(self, sizes: Sequence[int]) -> asyncio.Future:
         def touch() -> None:
             if sizes:
+                self._prepared_bytes = sum(sizes)
                 self._prepared_at = min(self._prepared_at, self.loop.now + sum(sizes) * TOUCH_S_PER_BYTE)
 
         return self.call(touch)
@@ -80,14 +92,14 @@ class Store(Process):
                 each for each in sources if not mirror or each.size <= SMALL_BYTES or (room := room - each.size) > 0
             ]
             for shard in wanted:
-                self._fetching[shard.name] = self._fetching.get(shard.name, 0) + 1
+                self.fetching[shard.name] = self.fetching.get(shard.name, 0) + 1
             self._gather(wanted, sources, lambda found: end(future, wanted, found))
 
         def end(future: asyncio.Future, wanted: list[Shard], found: dict[str, Held]) -> None:
-            for name in (shard.name for shard in wanted if shard.name in self._fetching):
-                self._fetching[name] -= 1
-                if not self._fetching[name]:
-                    del self._fetching[name]
+            for name in (shard.name for shard in wanted if shard.name in self.fetching):
+                self.fetching[name] -= 1
+                if not self.fetching[name]:
+                    del self.fetching[name]
                 if name in found:
                     self.put(name, found[name]._replace(buffer=None))
                 elif not mirror:
@@ -105,7 +117,7 @@ class Store(Process):
     def keep_only(self, names: Collection[str]) -> asyncio.Future:
         def sweep() -> None:
             self.failed.clear()
-            self._doom(others := {*self.shards, *self._fetching} - set(names))
+            self._doom(others := {*self.shards, *self.fetching} - set(names))
             self._drop(others)
 
         return self.call(sweep)
@@ -121,12 +133,18 @@ class Store(Process):
         def gathered(future: asyncio.Future, found: dict[str, Held]) -> None:
             if len(found) < len(snapshot.shards):
                 return self.answer(future, OSError("a shard could not be had from any node"))
-            weights = self._world.invariants.read_shards(snapshot, [each.weights for each in found.values()])
-            content = pickle.dumps(Contents(weights, snapshot.common, dict(snapshot.ranks)))
+            weights = self._world.invariants.read_shards(snapshot, list(found.values()))
+            chunks = tuple(found[shard.name] for each in snapshot.portions for shard in each.shards)
+            index = snapshot if file == SHARDS else None
+            content = pickle.dumps(Contents(weights, snapshot.common, dict(snapshot.ranks), chunks, index))
             size = snapshot.objects.get(file.removesuffix(".pt"), 0)
-            self._at_storage(future, size, upload, content, weights)
+            if chunks:  # A node's files of sharded state share its line to storage.
+                speed, now = self._world.scenario.storage_bytes_per_s, self.loop.now
+                self._uploads_end_at = max(self._uploads_end_at, now) + sum(each.size for each in chunks) / speed
+                size = (self._uploads_end_at - now) * speed
+            self._at_storage(future, size, upload, content)
 
-        def upload(content: bytes, weights: Weights) -> dict:
+        def upload(content: bytes) -> dict:
             files.put(storage.filesystem, f"{folder}/{file}", content)
             if storage.filesystem is not self._world.bucket:
                 self._world.invariants.set_aside(snapshot)
@@ -139,25 +157,38 @@ class Store(Process):
         return written
 
     def load(self, storage: Storage, folder: str, manifest: Manifest) -> asyncio.Future:
-        job = self._world.scenario.job
+        job, name = self._world.scenario.job, f"stored{manifest.serial}"
+        size = 1000 if SHARDS in manifest.files else job.state_bytes + job.frozen_bytes
 
         def download() -> Snapshot:
-            for file, entry in manifest.files.items():
-                if (
-                    hashlib.sha256(self._world.bucket.objects.get(f"{folder}/{file}", b"")).hexdigest()
-                    != entry["sha256"]
-                ):
-                    self._world.invariants.passed_over(folder)
-                    raise Damaged(f"{file} does not match its hash")
-            weights, common, ranks = pickle.loads(files.read(storage.filesystem, f"{folder}/{RANKS}"))
-            name = f"stored{manifest.serial}"
-            layout, whole = Shard(f"{name}-layout", 1000), Shard(name, job.state_bytes + job.frozen_bytes)
+            saved = {file: self._read(folder, manifest, file) for file in manifest.files if ".distcp" not in file}
+            weights, common, ranks, *_ = saved[RANKS]
+            layout, whole = Shard(f"{name}-layout", 1000), Shard(name, size)
             for shard in (layout, whole):
                 self.put(shard.name, Held(shard.size, weights))
             about = {"model": whole.size}, manifest.optimizers, common, ranks, manifest.metrics
-            return Snapshot(manifest.position, layout, (whole,), *about)
+            snapshot = Snapshot(manifest.position, layout, (whole,), *about)
+            if SHARDS not in saved:
+                return snapshot
+            index, portions = saved[SHARDS].sharded, []
+            for number, each in enumerate(index.portions):
+                file = data_file("model", number)
+                piece, pieces = each.team[0], index.position.world_size // len(each.team)
+                layout = Shard(f"{name}-layout-{number}", 1000)
+                self.put(layout.name, Held(1000, weights, span=span_of(piece, pieces, each.number, each.count)))
+                data = Shard(f"{name}-{file}", (job.state_bytes + job.frozen_bytes) // pieces // each.count)
+                portions.append(each._replace(layout=layout, shards=(data,), portable=manifest.workers is None))
+            return replace(snapshot, sharded=index.sharded, apart=index.apart, portions=tuple(portions))
 
-        return self.call_slow(self._at_storage, job.state_bytes + job.frozen_bytes, download)
+        return self.call_slow(self._at_storage, size * self._read_share(), download)
+
+    def load_data(self, storage: Storage, folder: str, manifest: Manifest, shards: Sequence[Shard]) -> asyncio.Future:
+        def download() -> None:
+            found = {shard: self._read(folder, manifest, shard.name.partition("-")[2]).chunks[0] for shard in shards}
+            for shard, held in found.items():
+                self.put(shard.name, held._replace(size=shard.size, buffer=None))
+
+        return self.call_slow(self._at_storage, sum(each.size for each in shards) * self._read_share(), download)
 
     # On its machine.
 
@@ -166,6 +197,18 @@ class Store(Process):
             self.loop.call_at(self.up_at, super()._serve, serve, arguments)
         else:
             super()._serve(serve, arguments)
+
+    def _read(self, folder: str, manifest: Manifest, file: str) -> Contents:
+        content = self._world.bucket.objects.get(f"{folder}/{file}", b"")
+        if hashlib.sha256(content).hexdigest() != manifest.files[file]["sha256"]:
+            self._world.invariants.passed_over(folder)
+            raise Damaged(f"{file} does not match its hash")
+        return pickle.loads(content)
+
+    def _read_share(self) -> float:
+        """How long reading takes, as a share of writing."""
+        scenario = self._world.scenario
+        return scenario.storage_bytes_per_s / (scenario.read_bytes_per_s or scenario.storage_bytes_per_s)
 
     def _doom(self, names: set[str]) -> None:
         if not names.isdisjoint(self.shards.keys() - self.doomed):
@@ -176,7 +219,7 @@ class Store(Process):
         self.doomed -= names
         for name in names:
             self.shards.pop(name, None)
-            self._fetching.pop(name, None)
+            self.fetching.pop(name, None)
 
     def _gather(self, shards: Iterable[Shard], sources: Sources, then: Callable[[dict[str, Held]], None]) -> None:
         """Reads each shard here, or from the first of its sources that lasts until the transfer has ended."""

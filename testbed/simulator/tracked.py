@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from raywatch.checkpoint.snapshot import Key, Own, Position, Shard, Snapshot
 from raywatch.diagnose.causes import Cause
@@ -12,28 +12,21 @@ from raywatch.diagnose.phases import Phase
 from raywatch.messages import snapshots as messages
 from raywatch.messages.errors import Raised
 from raywatch.messages.snapshots import Halt, Save, Schedule, Staged
-from raywatch.node.pages import SMALL_BYTES
 from testbed.simulator.rank import Rank
-from testbed.simulator.stores import COPY_S_PER_BYTE, TOUCH_S_PER_BYTE, Held, Store
+from testbed.simulator.sharding import overlap
+from testbed.simulator.staging import NO_STORE, Copy, Stager
+from testbed.simulator.stores import Store
 from testbed.simulator.weights import Weights
 from testbed.simulator.worker import Script, Worker
 
 if TYPE_CHECKING:
     from testbed.simulator.ray_train import Attempt
 
-_STORE_S, _WRITE_S, _FLAW_S, _REMEMBERED = 60.0, 600.0, 5.0, 4
-_NO_STORE = "its node's store did not answer"
+_STORE_S, _WRITE_S, _FLAW_S, _ANSWER_S, _REMEMBERED = 60.0, 600.0, 5.0, 5.0, 4
 
 
 def own_state(rank: int, step: int) -> bytes:
     return b"rank %d at step %d" % (rank, step)
-
-
-class _Copy(NamedTuple):
-    """A copy into the store that has been begun."""
-
-    seconds: float
-    end: Callable[[], Staged]
 
 
 class TrackedRank(Rank):
@@ -59,6 +52,9 @@ class TrackedRank(Rank):
         self._held_back: list[Staged] = []
         self._sent: tuple[Staged, ...] = ()
         self._best = -math.inf
+        self.stager = Stager(self)
+        self._sampled: int | None = None
+        self._compared: messages.Compared | None = None
 
     # The actor's thread.
 
@@ -69,6 +65,8 @@ class TrackedRank(Rank):
             self._schedule = request
         elif isinstance(request, messages.Saved):
             self._saved = request.key
+        elif isinstance(request, messages.Compared):
+            self._compared = request
         self.worker.wake()
         match request if self._tracking else None:
             case Halt():
@@ -90,7 +88,7 @@ class TrackedRank(Rank):
         self._release()
         for share in self._sent:
             self.world.invariants.told(self, share)
-        live, updated, size = self._live and self._live.key, self._offered(True), self.job.state_bytes
+        live, updated, size = self._live and self._live.key, self._offered(True), self.stager.size
         settles_in_s = max(self._settles_at - self.world.loop.now, 0.0)
         return messages.Standing(
             self._step, live, self._why, settles_in_s, size, updated and updated.key, (), self._sent
@@ -102,7 +100,7 @@ class TrackedRank(Rank):
         return self._updating if self._updated and len(self.attempt.ranks) > 1 else None
 
     def _rescue(self, request: messages.Stage, answer: Callable[[Any], None], deadline: float) -> None:
-        def end(copy: _Copy) -> None:
+        def end(copy: Copy) -> None:
             staged = copy.end() if self._offered(request.updated) is at else None
             if staged is None or staged.flaw:
                 return answer(staged.flaw if staged else "the loop went on while its state was taken")
@@ -113,31 +111,35 @@ class TrackedRank(Rank):
         if at is None or at.key != request.key:
             sent = (each for each in self._sent if each.key == request.key and not each.flaw and not request.updated)
             answer(next(sent, self._why))
-        elif self._store():
-            copy = self._copy(at, request.parts, request.deal.count, needed=True, updated=request.updated)
+        elif store := self._store():
+            what = at, self._own(at.key), request.parts, request.deal
+            copy = self.stager.copy(store, *what, needed=True, survivors=request.ranks, updated=request.updated)
             self.worker.later(copy.seconds, end, copy)
         elif self.world.loop.now < deadline:
             self.worker.later(0.1, self._rescue, request, answer, deadline)
         else:
-            answer(_NO_STORE)
+            answer(NO_STORE)
 
     # The training thread.
 
     def restore(self) -> Script:
         if snapshot := self._resume.snapshot:
-            held = yield from self._open(snapshot)
-            yield self.job.state_bytes * COPY_S_PER_BYTE
-            self.weights = self.world.invariants.read_shards(snapshot, [each.weights for each in held])
+            held = yield from self._open(snapshot, [snapshot.layout, *snapshot.parts])
+            if snapshot.sharded:
+                held += yield from self._open_portions(snapshot)
+            yield self.stager.size / self.world.scenario.copy_bytes_per_s
+            self.weights = self.world.invariants.read_shards(snapshot, held)
             self.world.invariants.read_own(self.number, snapshot)
             self.position, self.metrics = snapshot.position, dict(snapshot.metrics or {}) or None
             self._repeated = self.weights if snapshot.updated else None
         self._tracking = True
         self.progress.begin(self._start.step, self._start.epoch, tracked=True)
-        self._send(messages.Hello(self._start.key, {}))
+        self._send(messages.Hello(self._start.key, {}, teams=self.stager.teams))
 
     def boundary(self, last: bool) -> Script:
         if self._repeated:
             return
+        yield from self._compare()
         step, stride = self._capture(self.position).step, self._schedule.stride
         if step > self._start.step and (step == self._start.step + 1 or (stride and step % stride == 0)):
             yield from self._take(self._schedule.urgent)
@@ -165,7 +167,10 @@ class TrackedRank(Rank):
         self._capture(self.position)
         if self.job.scored and self.number == 0 and self.metrics and self.metrics["score"] > self._best:
             self._best = self.metrics["score"]
-            yield from self._deliver((yield from self._stage_alone(Save.BEST)))
+            if not (staged := (yield from self._stage_alone(Save.BEST))).flaw:
+                yield from self._deliver(staged)
+        elif self.job.scored and self.number and self.metrics and self.stager.teams:
+            self._send((yield from self._stage_alone(None)))
         yield from self._take(needed=True, save=Save.EPOCH)
         self._dirty("the fault came between two epochs")
 
@@ -176,7 +181,7 @@ class TrackedRank(Rank):
         if self._start.final:
             return
         self._capture(self.position._replace(final=True))
-        staged = (yield from self._stage_alone(Save.FINAL)) if self.number == 0 else None
+        staged = (yield from self._stage_alone(Save.FINAL)) if self.number == 0 or self.stager.teams else None
         self._dirty("the fault came after the last step")
         if staged:
             yield from self._deliver(staged)
@@ -186,7 +191,20 @@ class TrackedRank(Rank):
         self._settles_at = 0.0
         super().fail(raised)
 
+    def _compare(self) -> Script:
+        """Sends the fingerprints of presumed replicas as often as a large model's are: twice, as the attempt begins."""
+        step, key, first = self.position.step, self.position.key, self._sampled is None
+        if self.stager.presumes and (first or self._sampled < step == self._start.step + 1):
+            self._sampled, waits = step, step == 0 or (step == 1 and not first)
+            found = {}, {}, waits, self.stager.apart, self.stager.presumed(thorough=True)
+            self._send(messages.Sample(key, self._own(key), ("model",), *found))
+            before = self.progress.enter(Phase.REPORT)
+            answered = lambda: not waits or self._halt or (self._compared and self._compared.key >= key)  # noqa: E731
+            yield from self.worker.until(answered, _ANSWER_S)
+            self.progress.enter(before)
+
     def _capture(self, at: Position) -> Position:
+        self.stager.apart |= self._schedule.apart | (self._compared.apart if self._compared else frozenset())
         self._live, self._updating, self._updated, self._settles_at = at, None, False, 0.0
         self._recent.append(at.key)
         return at
@@ -212,17 +230,31 @@ class TrackedRank(Rank):
         store = self.worker.machine.store
         return store if store and store.alive and self.world.loop.now >= store.up_at else None
 
-    def _open(self, snapshot: Snapshot) -> Script:
+    def _open_portions(self, snapshot: Snapshot) -> Script:
+        """Those of its team. After a resize, it finds in the layouts of all which have its piece now."""
+        world_size, span = len(self.attempt.ranks), self.stager.span
+        resized = world_size != snapshot.position.world_size
+        portions = [each for each in snapshot.portions if resized or self.number in each.team]
+        self._send(messages.Need(asked := tuple(each.layout for each in portions)))
+        layouts = yield from self._open(snapshot, asked)
+        mine = (each for each, layout in zip(portions, layouts, strict=True) if overlap(layout.span, span))
+        self._send(messages.Need(asked := tuple(shard for each in mine for shard in each.shards)))
+        held = yield from self._open(snapshot, asked)
+        self.world.invariants.shards.read(str(self), held, span, world_size)
+        return held
+
+    def _open(self, snapshot: Snapshot, shards: Sequence[Shard]) -> Script:
         """Waits for the shards. It never returns if they do not come."""
-        names, why = [shard.name for shard in snapshot.shards], f"nothing has arrived for {_STORE_S:.0f} s"
+        names, why = [shard.name for shard in shards], f"nothing has arrived for {_STORE_S:.0f} s"
         deadline = self.world.loop.now + _STORE_S
         while self.world.loop.now < deadline and not self._store():
             yield from self.worker.until(self._store, 0.1)
         if store := self._store():
             lacking = lambda: [name for name in names if name not in store.shards]  # noqa: E731
-            yield from self.worker.until(
-                lambda: not store.alive or not lacking() or not store.failed.isdisjoint(lacking()), _STORE_S
-            )
+            over = lambda: not store.alive or not lacking() or not store.failed.isdisjoint(lacking())  # noqa: E731
+            yield from self.worker.until(over, _STORE_S)
+            while not over() and store.fetching:
+                yield from self.worker.until(over, _STORE_S)
             if store.alive and not lacking():
                 return [store.shards[name] for name in names]
             why = "the store has gone" if not store.alive else "no node gave it" if store.failed else why
@@ -239,9 +271,10 @@ class TrackedRank(Rank):
             self._held_back = [each for each in self._held_back if each.held or each.key != staged.key]
             self._held_back.append(replace(staged, save=save))
 
-    def _stage_alone(self, save: Save) -> Script:
+    def _stage_alone(self, save: Save | None) -> Script:
         self._release()
-        staged = yield from self._stage(tuple(range(self._schedule.deal.count)), needed=True, alone=True)
+        parts = () if self.number else tuple(range(self._schedule.deal.count))
+        staged = yield from self._stage(parts, needed=True, alone=True)
         return replace(staged, save=save)
 
     def _stage(self, parts: tuple[int, ...], needed: bool, alone: bool) -> Script:
@@ -249,10 +282,10 @@ class TrackedRank(Rank):
         self._pinned.append(at.key)
         self.worker.place = "copy"
         deadline = self.world.loop.now + _STORE_S
-        while needed and parts and not self._store() and self.world.loop.now < deadline:
+        while needed and (parts or self.stager.teams) and not self._store() and self.world.loop.now < deadline:
             self._settles_at = self.world.loop.now + 1
             yield from self.worker.until(self._store, 0.1)
-        copy = self._copy(at, parts, self._schedule.deal.count, needed, alone=alone)
+        copy = self.stager.copy(self._store(), at, self._own(at.key), parts, self._schedule.deal, needed, alone)
         self._settles_at = self.world.loop.now + copy.seconds + 1
         yield self.worker.work("copy", copy.seconds)
         self._settles_at = 0.0
@@ -266,38 +299,3 @@ class TrackedRank(Rank):
             self._send(staged)
             yield from self.worker.until(lambda: self._saved == staged.key, 1.0)
         self.progress.enter(before)
-
-    def _copy(
-        self, at: Position, parts: tuple[int, ...], count: int, needed: bool, alone: bool = False, updated: bool = False
-    ) -> _Copy:
-        job, weights, store, own = self.job, self.weights, self._store(), self._own(at.key)
-        sizes = (job.state_bytes // count,) * count
-        empty = Staged(at.key, own, (), None, sizes, 0.0, None, updated)
-        failed = replace(empty, flaw=_NO_STORE) if needed and parts else empty
-        if store is None or not parts:
-            return _Copy(0.0001, lambda: failed)
-        moment = f"{self.attempt.number}-{at.step}.{at.epoch}.{at.inside:d}{at.final:d}{updated:d}" + "-alone" * alone
-        shards = [Shard(f"{moment}-part{part}of{count}", size) for part, size in enumerate(sizes)]
-        mine = {shards[part]: Held(sizes[part], weights, (self.attempt.number, part)) for part in parts}
-        lacking = [held for shard, held in mine.items() if shard.name not in store.shards and shard.size > SMALL_BYTES]
-        touched = [store.has_touched_buffer(held.buffer, held.size) for held in lacking]
-        if not all(touched) and not needed:
-            return _Copy(0.0001, lambda: empty)
-        speeds = (COPY_S_PER_BYTE if ready else TOUCH_S_PER_BYTE for ready in touched)
-        seconds = 0.0005 + sum(held.size * speed for held, speed in zip(lacking, speeds, strict=True))
-        snapshot, frozen = None, [Shard("frozen", job.frozen_bytes)] if job.frozen_bytes else []
-        if 0 in parts:
-            layout = Shard(f"{moment}-layout-of{self.number}", 1000)
-            mine |= {layout: Held(layout.size, weights), **{shard: Held(shard.size, None) for shard in frozen}}
-            objects = {"model": job.state_bytes // 3 + job.frozen_bytes, "optimizer": job.state_bytes * 2 // 3}
-            metrics = None if updated else self.metrics
-            snapshot = Snapshot(at, layout, (*shards, *frozen), objects, {}, own.state, {}, metrics, updated)
-
-        def end() -> Staged:
-            if not store.alive:
-                return failed
-            for shard, held in mine.items():
-                store.put(shard.name, held)
-            return Staged(at.key, own, tuple(mine), snapshot, sizes, seconds if all(touched) else 0.0, None, updated)
-
-        return _Copy(seconds, end)

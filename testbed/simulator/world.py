@@ -5,6 +5,7 @@ import os
 import random
 import re
 import tempfile
+from dataclasses import replace
 
 from raywatch.journal.incident import Incident
 from raywatch.supervisor.announcer import Message
@@ -174,6 +175,8 @@ class World:
         self.faults.arm()
         while not self.launches or self.launch.state is State.STOPPED or self.launch.ended_by_bug:
             self.loop.cancel_other_tasks()
+            if self.launches and (workers := self.launch.refusal or self.scenario.relaunch_with):
+                self.scenario = replace(self.scenario, workers=workers, relaunch_with=None)
             self.launches.append(Launch(self, self._product))
             self.enter(State.WAITING)
             await self.launch.fit()
