@@ -43,10 +43,12 @@ def find_needs(snapshot: Snapshot, ranks: Sequence[str]) -> dict[str, list[Shard
     for rank, node in enumerate(ranks):
         if own := snapshot.ranks.get(rank):
             needs[node] += filter(None, own.large.values())
-    resized = len(ranks) != snapshot.position.world_size
+    if len(ranks) != snapshot.position.world_size:
+        layouts = [portion.layout for portion in snapshot.portions]
+        return {node: shards + layouts for node, shards in needs.items()}
     for portion in snapshot.portions:
-        for node in dict.fromkeys(ranks if resized else (ranks[rank] for rank in portion.team)):
-            needs[node] += [portion.layout] if resized else [portion.layout, *portion.shards]
+        for node in dict.fromkeys(ranks[rank] for rank in portion.team):
+            needs[node] += [portion.layout, *portion.shards]
     return needs
 
 
@@ -74,15 +76,26 @@ def assemble(portions: Iterable[Portion], teams: Collection[Team]) -> tuple[Port
 
 
 def plan_mirrors(shards: Iterable[Shard], inventory: Inventory, staying: Sequence[str]) -> Fetches:
-    """Gives each shard a second holder, and at least one among the `staying` nodes."""
+    """Gives each shard a second holder, and at least one among the `staying` nodes, of which idle ones come last.
+
+    All of a node's shards go to the next node, so that of two lost nodes only neighbours lose a shard.
+    """
     fetches: Fetches = {}
     load: Counter[str] = Counter()
+    following = dict(zip(staying, (*staying[1:], *staying[:1]), strict=True))
+    stand_ins: dict[tuple[str, ...], str] = {}
     for shard, holders in find_holders(shards, inventory).items():
-        others = [node for node in staying if node not in holders]
-        if holders and others and (len(holders) == 1 or len(others) == len(staying)):
-            node = min(others, key=load.__getitem__)
+        if holders and staying and following.keys().isdisjoint(holders):
+            # An idle node is likely to take over the ranks of one that leaves.
+            if holders not in stand_ins:
+                stand_ins[holders] = min(reversed(staying), key=load.__getitem__)
+            node = stand_ins[holders]
             load[node] += shard.size
-            fetches.setdefault(node, {})[shard] = holders
+        elif len(holders) == 1 and len(staying) > 1:
+            node = following[holders[0]]
+        else:
+            continue
+        fetches.setdefault(node, {})[shard] = holders
     return fetches
 
 
@@ -120,11 +133,20 @@ def deal_again(deal: Deal, ranks: Sequence[Hashable], survivors: Sequence[int]) 
 
 
 def find_holders(shards: Iterable[Shard], inventory: Inventory) -> dict[Shard, tuple[str, ...]]:
-    return {shard: tuple(node for node, names in inventory.items() if shard.name in names) for shard in shards}
+    shards = list(shards)
+    holders: dict[str, list[str]] = {shard.name: [] for shard in shards}
+    wanted = set(holders)
+    for node, names in inventory.items():
+        for name in wanted.intersection(names):
+            holders[name].append(node)
+    return {shard: tuple(holders[shard.name]) for shard in shards}
 
 
 def is_complete(shards: Iterable[Shard], inventory: Inventory) -> bool:
-    return all(any(shard.name in names for names in inventory.values()) for shard in shards)
+    lacking = {shard.name for shard in shards}
+    for names in inventory.values():
+        lacking -= lacking.intersection(names)  # It goes through the smaller of the two sets.
+    return not lacking
 
 
 def _rotated(nodes: tuple[str, ...], turn: int) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from raywatch.messages.reports import ReportTag
 from raywatch.messages.snapshots import Save, Staged
 from raywatch.supervisor.states import ENDS, State
 from testbed.simulator.faults import CAUSES, Fired
-from testbed.simulator.guarantees import ShardGuarantees
+from testbed.simulator.guarantees import PLANNED, ShardGuarantees
 from testbed.simulator.machines import Machine
 from testbed.simulator.sharding import WHOLE
 from testbed.simulator.stores import Held
@@ -99,11 +99,11 @@ class Invariants:
     def resumed(self, attempt: "Attempt") -> None:
         start, newest = attempt.resume.snapshot, self._newest(surely=True)
         moment = start.moment if start else START
+        step = moment[0][0] + moment[1] if self._scenario.job.tracked else attempt.reported_weights.step
+        self.shards.resumed(attempt, moment, len(self.history) - 1 - step)
         what = f"attempt {attempt.number} starts from {moment}, though {newest} is complete"
         self.require(moment >= newest, Invariant.RESUMES_FROM_THE_NEWEST, what)
-        step = moment[0][0] + moment[1] if self._scenario.job.tracked else attempt.reported_weights.step
         self._check_survivor(attempt, len(self.history) - 1 - step)
-        self.shards.resumed(attempt, moment, len(self.history) - 1 - step)
         del self.history[step + 1 :]
         self._forget([each for each in self._told if each > moment])
         if start:
@@ -164,6 +164,8 @@ class Invariants:
         state, told = self._world.launch.state, self._told.setdefault((share.key, share.updated), Told())
         told.add(share)
         told.doubtful |= rank.stager.presumes and not share.apart and (rescued or rank.stager.has_parted)
+        if share.portions and share.presumed is None:
+            return  # It is for a best score, and the others' shares may be for the routine snapshot.
         in_time = state is State.TRAINING and len(self.history) - 1 <= share.key[0] + 2
         if in_time or (rescued and state is State.RESCUING):
             told.ranks.add(rank.number)
@@ -191,6 +193,10 @@ class Invariants:
 
     def set_aside(self, snapshot: Snapshot) -> None:
         self._set_aside = snapshot.moment
+
+    def newest_steps(self) -> tuple[int, int]:
+        """The step that the run could go back to now, with all its nodes and without any one of them."""
+        return self._newest(surely=True)[0][0], max(self.shards.newest_mirrored()[0][0], self._stored_step())
 
     def _forget(self, moments: list[Moment]) -> None:
         for moment in moments:

@@ -80,7 +80,7 @@ class Stager:
         sizes = (_LAYOUT_BYTES if teams else self._job.state_bytes // deal.count,) * deal.count
         empty = Staged(at.key, own, (), None, sizes, 0.0, None, updated, teams=teams, apart=self.apart)
         moment = f"{rank.attempt.number}-{at.step}.{at.epoch}.{at.inside:d}{at.final:d}{updated:d}"
-        portions, mine = self._portions(moment, replace(deal, whole=deal.whole or alone), survivors)
+        portions, mine = self._portions(moment, replace(deal, whole=deal.whole or at.final), survivors)
         presumed = None if alone else self.presumed(thorough=survivors is None)
         if not parts and not portions:
             return Copy(0.0001, lambda: replace(empty, presumed=presumed))

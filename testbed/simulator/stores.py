@@ -51,6 +51,7 @@ class Store(Process):
         self._world = world
         self.up_at = self.loop.now + _STARTS_IN_S
         self.shards: dict[str, Held] = {}
+        self.peak_bytes = 0
         self.failed: set[str] = set()
         """Those that it was to fetch for a worker, and could not."""
         self.doomed: set[str] = set()
@@ -68,6 +69,8 @@ class Store(Process):
 
     def put(self, name: str, held: Held) -> None:
         self.shards.setdefault(name, held)
+        if held.size > SMALL_BYTES:
+            self.peak_bytes = max(self.peak_bytes, sum(each.size for each in self.shards.values()))
         for worker in self.machine.workers.values():
             worker.wake()
 

@@ -1,5 +1,6 @@
 """The simulator can fail: each fault that is put into the product here is caught by a seeded schedule."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from raywatch.supervisor.lifecycle import Lifecycle
 from raywatch.supervisor.snapshots.archive import Archive
 from raywatch.supervisor.snapshots.coordinator import Snapshots
 from raywatch.supervisor.states import State
-from testbed.simulator import Invariant, Product, Violation, run_seed, schedule
+from testbed.simulator import Fault, Invariant, Job, Product, Scenario, Violation, run_seed, schedule, simulate
 from testbed.simulator.__main__ import main
 
 
@@ -82,6 +83,60 @@ class SwallowsASecondReportOfOneStep(SeenReports):
         return super().add(tag._replace(number=0))
 
 
+class SavesWithoutARanksPortion(Snapshots):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        submit = self.writer.submit
+        self.writer.submit = lambda snapshot, *rest: submit(replace(snapshot, portions=snapshot.portions[:1]), *rest)
+
+
+class RestoresWithoutARanksPortion(Snapshots):
+    async def begin_attempt(self, number, ranks):
+        resume = await super().begin_attempt(number, ranks)
+        start = resume.snapshot
+        return replace(resume, snapshot=start and replace(start, portions=start.portions[:-1]))
+
+
+class FillsInAPortionOfAnEarlierStep(Snapshots):
+    def _on_round(self, attempt, closed, snapshot):
+        if snapshot and self._kept.all:
+            snapshot = replace(snapshot, portions=(*snapshot.portions[:-1], *self._kept.all[-1].portions[-1:]))
+        super()._on_round(attempt, closed, snapshot)
+
+
+class MirrorsNothing(Snapshots):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._inventory.mirror = lambda *_: asyncio.sleep(0)
+
+
+class ForgetsTheMirrorsOfALostNode(Snapshots):
+    async def begin_attempt(self, number, ranks):
+        lost = self._attempt and not self._attempt.nodes <= self._inventory.places().live
+        resume = await super().begin_attempt(number, ranks)
+        return replace(resume, snapshot=None) if lost else resume
+
+
+class TakesAnyCount(Snapshots):
+    def _on_round(self, attempt, closed, snapshot):
+        portions = snapshot and tuple(each._replace(portable=True) for each in snapshot.portions)
+        super()._on_round(attempt, closed, snapshot and replace(snapshot, portions=portions))
+
+
+class DoesNotKeepToTheCount(Snapshots):
+    workers = None
+
+
+class DoesNotSayWhyStepsAreRedone(Snapshots):
+    async def rescue(self, *arguments):
+        return replace(await super().rescue(*arguments), why="")
+
+
+class RescuesNoShard(Snapshots):
+    async def rescue(self, ranks, *rest):
+        return await super().rescue(ranks[1:], *rest)
+
+
 MUTANTS = [
     (Product(snapshots=PrunesAGoodCheckpointAfterGoingBack), "damaged_checkpoint", Invariant.ONLY_RETENTION_DELETES),
     (Product(snapshots=SucceedsWithoutTheFinalWeights), "full_storage", Invariant.LAST_COPY_IS_SAVED),
@@ -113,6 +168,30 @@ def test_a_fault_in_the_product_is_caught(product, kind, invariant):
     assert "BROKEN" in trace and len(trace.splitlines()) <= 40
     assert replay.endswith(f"python -m testbed.simulator --seeds {seed}")
     run_seed(seed)  # It is the mutant's doing.
+
+
+FSDP, STAGES = (Job(sharding=each, steps_per_epoch=24, step_s=0.3) for each in ("fsdp", "stages"))
+LOSS = Fault("node_vanishes", node=2, step=18, replaced_after_s=10)
+SHARDED_MUTANTS = [
+    (SavesWithoutARanksPortion, Scenario(job=FSDP), Invariant.NO_SHARD_IS_MISSING),
+    (RestoresWithoutARanksPortion, Scenario((LOSS,), FSDP), Invariant.NO_SHARD_IS_MISSING),
+    (FillsInAPortionOfAnEarlierStep, Scenario(job=FSDP), Invariant.RESUMES_FROM_THE_NEWEST),
+    (MirrorsNothing, Scenario(job=replace(FSDP, epochs=2)), Invariant.MIRRORS_OUTLAST_A_NODE),
+    (ForgetsTheMirrorsOfALostNode, Scenario((LOSS,), FSDP), Invariant.MIRRORS_OUTLAST_A_NODE),
+    (TakesAnyCount, Scenario((LOSS,), STAGES, (1, 2)), Invariant.WORKER_COUNT_IS_KEPT),
+    (DoesNotKeepToTheCount, Scenario((LOSS,), STAGES, (1, 2)), Invariant.WORKER_COUNT_IS_KEPT),
+    (DoesNotKeepToTheCount, Scenario((Fault("node_joins", step=10),), STAGES, (2, 3)), Invariant.WORKER_COUNT_IS_KEPT),
+    (DoesNotSayWhyStepsAreRedone, Scenario((LOSS,), FSDP), Invariant.INCIDENT_SAYS_THE_COST),
+    (RescuesNoShard, Scenario((Fault("ctrl_c", step=18),), FSDP), Invariant.RESUMES_FROM_THE_NEWEST),
+]
+
+
+@pytest.mark.parametrize(("mutant", "scenario", "invariant"), SHARDED_MUTANTS)
+def test_a_fault_in_the_handling_of_shards_is_caught(mutant, scenario, invariant):
+    with pytest.raises(Violation) as caught:
+        simulate(scenario, Product(snapshots=mutant))
+    assert caught.value.invariant is invariant
+    simulate(scenario)  # It is the mutant's doing.
 
 
 def test_the_command_replays_one_seed_or_runs_many(capsys):

@@ -176,7 +176,7 @@ class AttemptSnapshots:
                 await self._inventory.refresh()  # The snapshot before it is about to be dropped.
                 view = self._inventory.view(also=self.nodes if self.trains else ())
                 snapshot = self._choose(each, owns, view)
-        elif each.shows_drift(self.rounds.deal):
+        elif each.save not in (Save.BEST, Save.FINAL) and each.shows_drift(self.rounds.deal):
             self.rounds.deal_whole()
             if self.replicas.teams:
                 message = f"replicas of the sharded state have drifted apart by step {each.key[0]:,}. {DRIFT}"

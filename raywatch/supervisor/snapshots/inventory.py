@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from raywatch.checkpoint.plan import Fetches, is_complete, plan_mirrors
+from raywatch.checkpoint.plan import Fetches, find_holders, is_complete, plan_mirrors
 from raywatch.checkpoint.snapshot import Shard
 from raywatch.messages.stores import Sources, StoreLink, StoreLost, Stores
 from raywatch.supervisor.snapshots.waiting import Deadlines, now, wait_for
@@ -58,6 +58,9 @@ class ShardInventory:
     def has(self, shards: Iterable[Shard]) -> bool:
         return is_complete(shards, self.view())
 
+    def is_mirrored(self, shards: Iterable[Shard]) -> bool:
+        return all(len(nodes) > 1 for nodes in find_holders(shards, self.view()).values())
+
     def is_source(self, node: str) -> bool:
         """Whether another node may be fetching from it."""
         return any(node in nodes for each in self._fetching for sources in each.values() for nodes in sources.values())
@@ -78,7 +81,7 @@ class ShardInventory:
         self._reported -= surplus
         for node, names in self._held.items() if surplus else ():
             if here := sorted(names & surplus):
-                names -= surplus
+                names.difference_update(here)
                 self._link(node).drop(here)
 
     async def sweep(self, used: Collection[str], wanted: set[str], next_used: Collection[str]) -> None:

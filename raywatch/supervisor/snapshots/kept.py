@@ -44,6 +44,7 @@ class KeptSnapshots:
     def keep_only(self, start: Snapshot | None) -> None:
         """An attempt starts from this one. Later ones are of steps that it will take again."""
         older = [each for each in self.all if start and each.moment < start.moment and self._inventory.has(each.shards)]
+        older.sort(key=lambda each: bool(each.portions) and self._inventory.is_mirrored(each.shards))
         self.all = [*older[-1:], start] if start else []
 
     def forget_after(self, key: Key) -> None:
@@ -73,6 +74,8 @@ class KeptSnapshots:
         while self.all and snapshot is not self.all[-1]:
             snapshot = self.all[-1]
             await self._inventory.mirror(snapshot.shards, training)
+            if snapshot.portions and not self._inventory.is_mirrored(snapshot.shards):
+                await self._inventory.refresh()  # The mirror may have failed because the only holder has just died.
             # Between two attempts no buffer is needed, and the older one may yet outlast this one.
             if training and not snapshot.updated and self._inventory.has(snapshot.shards):
                 place = next((place for place, each in enumerate(self.all) if each is snapshot), 0)

@@ -80,7 +80,7 @@ class Replicas:
                 one, other = given[first], given[rank]
                 if one is None or other is None or one.structure != other.structure:
                     differing.setdefault(key[0], (first, rank, False))
-                elif other.values not in (None, one.values):
+                elif other.values not in (None, one.values) or other.sampled != one.sampled:
                     differing.setdefault(key[0], (first, rank, True))
         return differing
 

@@ -13,6 +13,7 @@ from raywatch.supervisor.snapshots.waiting import Deadlines, RankLink, answers, 
 
 NOBODY = "no healthy worker was left to take the state from"
 _UNPROVEN = "weights outside DDP had begun to change, and were not yet known to be the same on all ranks"
+_BATCH_S_PER_RANK = 0.0002
 _TRIES = 3
 """The one deadline of a rescue leaves time for this many copies, one after the other."""
 
@@ -116,6 +117,8 @@ class Rescuer:
             if now() >= deadline or all(future.done() for future in futures.values()):
                 return
             await wait_for(futures.values(), deadline - now(), first=True)
+            # Each look reads every share, so the answers of many ranks are taken in batches.
+            await wait_for(futures.values(), min(len(futures) * _BATCH_S_PER_RANK, deadline - now()))
 
     def _healthy(self) -> dict[int, Standing]:
         return {rank: each for rank, each in sorted(self.standings.items()) if rank not in self._blamed}

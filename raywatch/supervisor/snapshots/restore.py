@@ -89,9 +89,10 @@ class Restorer:
     def deliver_more(self, node: str, shards: Sequence[Shard]) -> None:
         """A worker has found that its chunks lie in these."""
         needs = self._restoring[1][node] if self._restoring else []
-        new = [shard for shard in shards if shard not in needs]
-        needs += new
-        self._fetch(node, new)
+        known = set(needs)
+        if new := [shard for shard in shards if shard not in known]:
+            needs += new
+            self._fetch(node, new)
 
     def tick(self, under_way: bool) -> None:
         if under_way:

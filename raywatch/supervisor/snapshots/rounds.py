@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from raywatch.checkpoint.plan import Inventory, assemble, deal_parts, is_complete
+from raywatch.checkpoint.plan import Inventory, assemble, deal_parts
 from raywatch.checkpoint.snapshot import Deal, Key, Shard, Snapshot, stride_for
 from raywatch.messages.snapshots import Presumptions, Save, Schedule, Staged
 from raywatch.supervisor.snapshots.replicas import Replicas
 from raywatch.supervisor.snapshots.waiting import RankLink, now
 
-_LATE_S, _REPEAT_EVERY_S, _URGENT_S, _BEST_S = 1.0, 5.0, 0.5, 30.0
+_LATE_S, _REPEAT_EVERY_S, _URGENT_S, _BEST_S = 1.0, 5.0, 0.5, 10.0
+_SLOWEST_BYTES_PER_S = 50e6
+"""A copy into fresh memory."""
 _MESSAGES_S = 0.01
 """What one snapshot's messages cost the machines that train."""
 _MESSAGES_PER_S, _MESSAGE_BYTES_PER_S = 100, 5e6
@@ -60,7 +62,8 @@ class Round:
             return
         portions = [each for share in shares for each in share.portions]
         if view is not None:
-            portions = [each for each in portions if is_complete((each.layout, *each.shards), view)]
+            held = set[str]().union(*view.values())
+            portions = [each for each in portions if all(x.name in held for x in (each.layout, *each.shards))]
         chosen = None if self.replicas.lost(self.shares) else assemble(portions, self.replicas.teams)
         if chosen is not None:
             yield from (replace(each, portions=chosen) for each in described)
@@ -73,12 +76,22 @@ class Round:
         return copied and self.is_uniform and not any(self.candidates())
 
 
+def asked_for(share: Staged) -> Save | None:
+    """Whether the share is for the best or the final weights."""
+    if share.save in (Save.BEST, Save.FINAL):
+        return share.save
+    # Only rank 0 knows that a score is the best. The others give their portions for any score, with no fingerprints.
+    return Save.BEST if share.portions and share.presumed is None else None
+
+
 class Rounds:
     """For one attempt."""
 
     def __init__(self, links: Sequence[RankLink], budget: float, replicas: Replicas) -> None:
         self._links, self._budget, self._replicas = links, budget, replicas
         self._open: dict[Key, Round] = {}
+        self._asked: dict[tuple[Key, Save], Round] = {}
+        """Those for the best and the final weights."""
         self._awaited: dict[tuple[Key, Save], float] = {}
         """Since when rank 0 has been waiting for each of these."""
         self._sharded_bytes: dict[int, int] = {}
@@ -92,7 +105,7 @@ class Rounds:
 
     @property
     def shards(self) -> set[Shard]:
-        return {shard for each in self._open.values() for shard in each.shards}
+        return {shard for each in (*self._open.values(), *self._asked.values()) for shard in each.shards}
 
     @property
     def sharded_bytes(self) -> int:
@@ -109,15 +122,11 @@ class Rounds:
             self._replicas.hear(rank, share.teams)
         if share.portions:
             self._sharded_bytes[rank] = sum(shard.size for each in share.portions for shard in each.shards)
-        if share.save in (Save.BEST, Save.FINAL) and rank == 0:
-            if (share.key, share.save) in self._awaited:
-                return []
-            self._awaited[share.key, share.save] = now()
-            if not share.teams:
-                return [Round(share.key, self._replicas, {rank: share})]
+        if save := asked_for(share):
+            return self._add_asked(rank, share, save)
         shares = self._open.setdefault(share.key, Round(share.key, self._replicas)).shares
         before = shares.get(rank)
-        if before is None or (before.save is not Save.BEST and (share.held or not before.held)):
+        if before is None or share.held or not before.held:
             shares[rank] = replace(share, save=share.save or (before.save if before else None))
         if len(shares) < len(self._links):
             return []
@@ -127,15 +136,37 @@ class Rounds:
     def take_late(self, step: int) -> list[Round]:
         """The rounds that training has left behind, because a rank missed the schedule or its message was lost."""
         for each in self._open.values():
-            # Rank 0 holds training up for a best score, which the others may not have reported.
-            given_up = now() - self._awaited.get((each.key, Save.BEST), now()) > _BEST_S + 10 * self.pause_s
-            if each.passed_at is None and (step > each.key[0] + 2 or given_up):
+            if each.passed_at is None and step > each.key[0] + 2:
                 each.passed_at = now()
         late = [key for key, each in self._open.items() if now() - (each.passed_at or now()) > _LATE_S]
-        return [self._open.pop(key) for key in sorted(late)]
+        return [*self._take_late_best(step), *(self._open.pop(key) for key in sorted(late))]
 
     def take_all(self) -> list[Round]:
-        return [self._open.pop(key) for key in sorted(self._open)]
+        best = [self._asked.pop(which) for which in list(self._asked) if which[1] is Save.BEST]
+        return sorted([*best, *(self._open.pop(key) for key in sorted(self._open))], key=lambda each: each.key)
+
+    def _add_asked(self, rank: int, share: Staged, save: Save) -> list[Round]:
+        """In these, only rank 0 has what is not sharded. So they cannot stand in for routine shares of that moment."""
+        which = share.key, save
+        if which in self._awaited and (rank == 0 or which not in self._asked):
+            return []
+        if rank == 0:
+            self._awaited[which] = now()
+        shares = self._asked.setdefault(which, Round(share.key, self._replicas)).shares
+        shares.setdefault(rank, share)
+        whole = 0 in shares and (not shares[0].teams or len(shares) == len(self._links))
+        return [self._asked.pop(which)] if whole else []
+
+    def _take_late_best(self, step: int) -> list[Round]:
+        """Rank 0 holds training up for a best score, which the others may not have reported."""
+        late = []
+        for which in [which for which in self._asked if which[1] is Save.BEST]:
+            if which not in self._awaited:
+                if step > which[0][0] + 1:  # Rank 0 has gone on, so the score was not among the best.
+                    del self._asked[which]
+            elif now() - self._awaited[which] > _BEST_S + self.sharded_bytes / _SLOWEST_BYTES_PER_S:
+                late.append(self._asked.pop(which))
+        return late
 
     def learn_from(self, earlier: "Rounds") -> None:
         """A notice may come before this attempt has measured anything."""

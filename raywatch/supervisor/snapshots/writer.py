@@ -153,7 +153,7 @@ class CheckpointWriter:
         if not is_complete(snapshot.shards, view):
             raise StoreLost("the nodes that held it were lost")
         timeout_s = self._deadlines.for_storage(sum(shard.size for shard in sources))
-        writers = Counter[str]()
+        writers, order = Counter[str](), {node: place for place, node in enumerate(view)}
 
         def choose(shards: tuple[Shard, ...]) -> str:
             held = Counter[str]()
@@ -161,8 +161,8 @@ class CheckpointWriter:
                 held.update(dict.fromkeys(sources[shard], shard.size))
             # A node that holds much of what goes into the file need fetch little.
             most = max(held.values())
-            best = [node for node in view if node in held and 2 * held[node] >= most]
-            node = on or min(best, key=lambda node: (node in leaving, writers[node]))
+            best = [node for node, size in held.items() if 2 * size >= most]
+            node = on or min(best, key=lambda node: (node in leaving, writers[node], order[node]))
             writers[node] += 1
             return node
 
