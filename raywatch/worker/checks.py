@@ -145,11 +145,8 @@ class Checks:
             checksums = {label(path): checksum(path, tensor, afresh) for path, tensor in large} if full else None
             own = own._replace(large=dict.fromkeys(map(label, capture.large)))
             # After the loop, one rank may well load other weights, such as the best ones.
-            presumed = (
-                self._presumptions.read(self._group.chunks())
-                if (deep or before is None) and not position.final
-                else None
-            )
+            compares = (deep or before is None) and not position.final
+            presumed = self._presumptions.read(self._group.chunks()) if compares else None
             found = {} if position.final else weights, checksums, waits, self._group.apart, presumed
             link.send(Sample(position.key, own, self._group.names, *found))
         if deep:  # the looks round the updates before and after it take as long again

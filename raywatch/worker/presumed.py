@@ -33,9 +33,8 @@ class Presumptions:
         """With a deadline it reads only samples, as a thread beside a stuck GPU can."""
         found = {}
         for name, each in self._group.objects.items() if self._link.world_size > 1 else ():
-            for team, (structure, tensors) in (
-                presumed_among(chunks[name]) if name in chunks else each.presumed()
-            ).items():
+            by_team = presumed_among(chunks[name]) if name in chunks else each.presumed()
+            for team, (structure, tensors) in by_team.items():
                 key = name, ranks_in(team, self._link)
                 forms = repr((structure, [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]))
                 sampled = digest(b"".join(sample(tensors, self._group.side, deadline or time.monotonic() + _DEVICE_S)))
