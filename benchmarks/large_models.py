@@ -95,6 +95,7 @@ def measure(setting: Setting, speeds: Speeds) -> Sample:
             machines=simulated + 1,
             config=WatchConfig(spares=1, startup_timeout_s=10 * warm_s + 600),
             copy_bytes_per_s=PER_NODE * speeds.copy,
+            copiers=PER_NODE,
             network_bytes_per_s=speeds.transfer,
             storage_bytes_per_s=speeds.write,
             read_bytes_per_s=speeds.read,
@@ -158,7 +159,8 @@ def large_models(folder: Path) -> str:
         f"GB/s. Assumed: {BYTES_PER_PARAMETER} bytes of state a parameter; {PER_NODE} GPUs a node, which copy side by "
         f"side at that speed; storage that keeps up with all nodes; steps of {STEP_S:g} s; {IMPORT_S:g} s of imports "
         f"and {SETUP_S:g} s of set-up; notices of {NOTICE_S:g} s; one spare node, which is replaced at once; host "
-        f"memory that is never short; and the default snapshot budget and checkpoint interval. A fault's seconds "
+        f"memory that is never short, and takes {TOUCH_S_PER_BYTE * 1e9:g} s a GB to write for the first time; "
+        f"and the default snapshot budget and checkpoint interval. A fault's seconds "
         f"include the steps redone. The time lost in all adds the snapshots' pauses, at one fault a day on each node, "
         f"the three kinds alike. Host memory is the most that any node's store held. The state and gradients of 70B "
         f"do not fit on 8 GPUs of 80 GB."

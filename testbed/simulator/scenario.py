@@ -98,6 +98,8 @@ class Scenario:
     """A store takes no mirror beyond this."""
     copy_bytes_per_s: float = 1 / 0.14e-9
     """By one rank, into memory that has been touched."""
+    copiers: int = 1
+    """A rank stands for so many that copy into fresh memory side by side."""
     network_bytes_per_s: float = 500e6
     storage_bytes_per_s: float = 200e6
     read_bytes_per_s: float | None = None

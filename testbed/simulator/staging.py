@@ -98,7 +98,8 @@ class Stager:
         touched = [not held.buffer or store.has_touched_buffer(held.buffer, held.size) for held in lacking]
         if not all(touched) and not needed:
             return Copy(0.0001, lambda: empty)
-        speeds = (1 / rank.world.scenario.copy_bytes_per_s if ready else TOUCH_S_PER_BYTE for ready in touched)
+        scenario = rank.world.scenario
+        speeds = (1 / scenario.copy_bytes_per_s if ready else TOUCH_S_PER_BYTE / scenario.copiers for ready in touched)
         seconds = 0.0005 + sum(held.size * speed for held, speed in zip(lacking, speeds, strict=True))
         snapshot = self._describe(moment, at, shards, own, updated, mine) if 0 in parts else None
         staged = replace(empty, held=tuple(mine), snapshot=snapshot, portions=portions, presumed=presumed)
