@@ -277,7 +277,7 @@ class TrackedRank:
         if self._link.rank == 0 and not (staged := self.snapshots.save_alone(capture, Save.BEST)).flaw:
             self.snapshots.deliver(staged)
         elif self._link.rank and self.group.sharded and self._reported.has_score:
-            self._link.send(self.snapshots.save_alone(capture, None))  # Only rank 0 knows whether it is needed.
+            self._link.send(self.snapshots.save_alone(capture, Save.BEST))  # Only rank 0 knows whether it is.
 
     def _measure(self) -> int:
         try:

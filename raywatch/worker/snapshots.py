@@ -78,7 +78,7 @@ class SnapshotTaker:
                 self._taken = key
             self._outbox.put(replace(staged, save=save))
 
-    def save_alone(self, capture: Capture, save: Save | None) -> Staged:
+    def save_alone(self, capture: Capture, save: Save) -> Staged:
         """For a checkpoint that neither a later one nor a rescue could stand in for.
 
         Rank 0 copies every part. The other ranks have only their portions of sharded state to give.

@@ -170,7 +170,7 @@ class TrackedRank(Rank):
             if not (staged := (yield from self._stage_alone(Save.BEST))).flaw:
                 yield from self._deliver(staged)
         elif self.job.scored and self.number and self.metrics and self.stager.teams:
-            self._send((yield from self._stage_alone(None)))
+            self._send((yield from self._stage_alone(Save.BEST)))
         yield from self._take(needed=True, save=Save.EPOCH)
         self._dirty("the fault came between two epochs")
 

@@ -111,7 +111,11 @@ class Rescuer:
     async def _collect(self, futures: "dict[int, asyncio.Future[Any]]", staged: Round, deadline: float) -> None:
         """Once the snapshot is whole, a second copy is worth a short wait: it saves a transfer."""
         while True:
-            staged.shares.update({rank: each for rank, each in answers(futures).items() if isinstance(each, Staged)})
+            for rank, share in answers(futures).items():
+                if isinstance(share, Staged):
+                    staged.shares[rank] = share
+                    if share.teams:  # They change when an object is set apart.
+                        staged.replicas.hear(rank, share.teams)
             if any(staged.candidates()):
                 deadline = min(deadline, now() + self._deadlines.other_answers_s)
             if now() >= deadline or all(future.done() for future in futures.values()):

@@ -76,14 +76,6 @@ class Round:
         return copied and self.is_uniform and not any(self.candidates())
 
 
-def asked_for(share: Staged) -> Save | None:
-    """Whether the share is for the best or the final weights."""
-    if share.save in (Save.BEST, Save.FINAL):
-        return share.save
-    # Only rank 0 knows that a score is the best. The others give their portions for any score, with no fingerprints.
-    return Save.BEST if share.portions and share.presumed is None else None
-
-
 class Rounds:
     """For one attempt."""
 
@@ -122,8 +114,8 @@ class Rounds:
             self._replicas.hear(rank, share.teams)
         if share.portions:
             self._sharded_bytes[rank] = sum(shard.size for each in share.portions for shard in each.shards)
-        if save := asked_for(share):
-            return self._add_asked(rank, share, save)
+        if share.save in (Save.BEST, Save.FINAL):
+            return self._add_asked(rank, share, share.save)
         shares = self._open.setdefault(share.key, Round(share.key, self._replicas)).shares
         before = shares.get(rank)
         if before is None or share.held or not before.held:
