@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 # One that fails does not keep the others from running. ARGS are for the first.
 bench: $(VENV)/.dev
 	failed=0; $(BIN)/python -m benchmarks $(ARGS) || failed=1; \
-	for name in sharded huggingface lightning ray_data report; do \
+	for name in sharded large_models huggingface lightning ray_data report; do \
 		$(BIN)/python -m benchmarks.$$name || failed=1; \
 	done; exit $$failed
 

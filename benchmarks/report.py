@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import sharded_tables, tables
+from benchmarks.large_models import large_models
 from benchmarks.ray_data import ray_data
 from benchmarks.results import FOLDER, ROOT
 from benchmarks.targets import targets
@@ -13,7 +14,7 @@ from benchmarks.targets import targets
 SECTIONS = (
     *(tables.sitting, targets, tables.large_faults, tables.pauses, tables.saves, tables.memory, tables.healthy),
     *(tables.tiny, tables.small_faults, tables.downtime, tables.goodput, tables.scale, tables.soak, tables.calm),
-    *(*sharded_tables.SECTIONS, tables.huggingface, tables.lightning, ray_data),
+    *(*sharded_tables.SECTIONS, large_models, tables.huggingface, tables.lightning, ray_data),
 )
 
 

@@ -150,6 +150,9 @@ def time_snapshots(sitting: Sitting, run: RayRun, work: StoreWork, first: int, c
             break
         count *= 2
     times = ends(run)
+    run.wait(lambda: work.look() or time.time() > times[last] + _IDLE_S, "the last mirror's start")
+    # On a busy machine other pauses are as long, but no mirror follows them.
+    taken = [step for step in taken if work.worked(times[step], times[step] + max(gaps[step]) + _IDLE_S)] or taken
     copied = [times[step] + max(gaps[step]) for step in taken]
     run.wait(lambda: work.look() or work.done_at(copied[0]) or time.time() > copied[-1] + 20, "a mirror")
     # A mirror that is not done by the next snapshot counts as lasting until then.
