@@ -1,9 +1,8 @@
-"""What the Lightning and Hugging Face helpers share: when to save, and how to report what a framework has saved."""
+"""What the Lightning and Hugging Face helpers share: where a run starts, and the checkpoints that they report."""
 
 import contextlib
 import shutil
 import tempfile
-import time
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -25,57 +24,14 @@ from raywatch.diagnose.phases import Phase
 from raywatch.messages.snapshots import SaveEvery
 from raywatch.node.scratch import Scratch
 from raywatch.ray_train.retention import BEST_STEP as BEST_STEP
-from raywatch.ray_train.retention import interim_folder_name
-from raywatch.ray_train.tune import INTERIM
 from raywatch.worker.attachment import current_attachment
 
 SAVE_EVERY_S = WatchConfig.checkpoint_every_s
-
-_ASK_EVERY_S, _ASK_AT_LEAST_EVERY_S, _MOST_STEPS = 2.0, 10.0, 1000
-_SAVE_UNDER_NOTICE_EVERY_S = 5.0
 
 _NEVER_S, _LIST_WITHIN_S = 1e9, 120.0
 _COMPARED_BYTES = 16 << 20
 
 _first_trainer: weakref.ref | None = None
-
-
-class SaveClock:
-    """Says when a checkpoint is due. Every rank calls it at the same steps, and gets rank 0's answer.
-
-    Asking is a barrier, so most steps only count down. Rank 0 sets the count from the pace that it has seen.
-    """
-
-    def __init__(self, every_s: float) -> None:
-        if not every_s > 0:
-            raise ValueError(f"save_every_s must be a number of seconds above 0, not {every_s!r}")
-        self._every_s = every_s
-        self._steps = self._steps_left = 1
-        self._asked_at = self._saved_at = time.monotonic()
-        self._asking_s = self._saving_s = 0.0
-        self._noticed = False
-
-    def due(self) -> bool:
-        """Call it after each optimizer step."""
-        self._steps_left -= 1
-        if self._steps_left > 0:
-            return False
-        now = time.monotonic()
-        noticed = ray.train.get_preemption_info() is not None
-        # The run moves at the first checkpoint after its replacement is warm, so one save is not enough.
-        every_s = min(self._every_s, max(_SAVE_UNDER_NOTICE_EVERY_S, 3 * self._saving_s)) if noticed else self._every_s
-        due = (noticed and not self._noticed) or now - self._saved_at >= every_s
-        ask_every_s = min(max(_ASK_EVERY_S, 100 * self._asking_s), _ASK_AT_LEAST_EVERY_S, self._every_s)
-        fitting = int(ask_every_s * self._steps / max(now - self._asked_at, 1e-6))
-        due, self._steps = broadcast_from_rank_zero((due, max(1, min(fitting, 2 * self._steps, _MOST_STEPS))))
-        self._steps_left, self._noticed, self._asked_at = self._steps, noticed, time.monotonic()
-        self._asking_s = self._asked_at - now
-        return due
-
-    def saved(self, began: float) -> None:
-        """`began` is the `time.monotonic()` at which this save started."""
-        self._saved_at = time.monotonic()
-        self._saving_s = self._saved_at - began
 
 
 def set_save_interval(every_s: float) -> None:
@@ -144,13 +100,7 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
         scratch.release()
 
 
-def delete_saved(saved: Path) -> None:
-    """Delete a folder on every node, before any rank writes to it again."""
-    shutil.rmtree(saved, ignore_errors=True)
-    barrier()
-
-
-def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool = False) -> None:
+def report_saved(saved: Path, name: str, metrics: dict[str, Any]) -> None:
     """Report the file or folder `saved` as the checkpoint's `name`. Each rank has written its part on its own node."""
     rank = ray.train.get_context().get_world_rank()
     barrier()
@@ -167,8 +117,7 @@ def report_saved(saved: Path, name: str, metrics: dict[str, Any], interim: bool 
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to((saved / part).absolute())
         checkpoint = ray.train.Checkpoint.from_directory(folder) if mine else None
-        folder_name = interim_folder_name() if interim else None
-        ray.train.report({**metrics, INTERIM: interim}, checkpoint=checkpoint, checkpoint_dir_name=folder_name)
+        ray.train.report(metrics, checkpoint=checkpoint)
     barrier()  # No rank deletes what another is still uploading.
 
 

@@ -1,6 +1,7 @@
+import functools
 import json
-import os
-import tempfile
+import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,162 +9,251 @@ import pytest
 
 transformers = pytest.importorskip("transformers")
 
-import torch  # noqa: E402
-from ray.train import Checkpoint  # noqa: E402
+from huggingface_hub import snapshot_download  # noqa: E402
 
 import raywatch.huggingface  # noqa: E402
-from raywatch import frameworks  # noqa: E402
-from raywatch.node import progress, scratch  # noqa: E402
+from tests.integrations import hf  # noqa: E402
 from tests.integrations.harness import Script, files_in  # noqa: E402
-from tests.integrations.hf import SAVE_STEPS, STEPS  # noqa: E402
-from tests.runs.faults import Fault  # noqa: E402
+from tests.runs.faults import Fault as OnRay  # noqa: E402
+from tests.state.harness import Fault, ProcessCrew, folder  # noqa: E402
+from tests.state.run import OPEN_RUNS, Run  # noqa: E402
 
-MODEL = "distilbert/distilgpt2"
-
-
-@pytest.fixture
-def model_folder(cluster):
-    """The nodes have no route out. They get one layer with a narrow MLP and 256 tokens, which keeps saving quick."""
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, n_layer=1)
-    except OSError as error:
-        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
-    model.resize_token_embeddings(256)
-    small = transformers.GPT2LMHeadModel(transformers.GPT2Config(**{**model.config.to_dict(), "n_inner": 32}))
-    small.load_state_dict(
-        {name: each for name, each in model.state_dict().items() if ".mlp." not in name}, strict=False
-    )
-    small.save_pretrained(cluster.shared / "distilgpt2")
-    return str(cluster.shared / "distilgpt2")
+pytestmark = pytest.mark.slow
 
 
-def test_it_resumes_after_a_lost_node_and_moves_on_a_notice(cluster, model_folder):
-    loss, notice = SAVE_STEPS + 6, SAVE_STEPS + 3
-    faults = [Fault("vanish", rank=0, step=loss), Fault("notice", step=notice, after=0, seconds=600)]
-    run = Script(cluster, "hf", faults, env={"HF_HUB_OFFLINE": "1"}, linger=True, model=model_folder)
-    run.wait(lambda: run.fired(0), "the fault")
-    run.wait(lambda: run.fired(1), "the notice")
-    run.wait(lambda: any(report["interim"] for report in run.lines("reports")), "a save on the notice")
-    cluster.add_node()
-    run.wait(lambda: len(run.incidents) == 2, "the move")
-    run.hurry()
+@pytest.fixture(scope="module", autouse=True)
+def forks_with_transformers():
+    with ProcessCrew.preloading("tests.state.with_deepspeed", hf.__name__, "peft", "trl.trainer.sft_trainer"):
+        yield
+    for run in list(OPEN_RUNS):
+        run.close()
 
-    assert run.value() == [STEPS, STEPS], "training a finished run again must take no step"
-    lost, moved = run.incidents
-    assert (lost["cause"], lost["resumed_step"]) == ("node_lost", SAVE_STEPS)
-    assert (moved["cause"], moved["action"]) == ("preemption", "move") and moved["resumed_step"] > notice
-    reports = run.lines("reports")
-    assert [report["step"] for report in reports if not report["interim"]] == [30, 60, 90, STEPS]
-    assert reports[-1]["loss"] < reports[0]["loss"]
 
-    # A redone step ends on the same weights only if the optimizer, the data and each rank's dropout were restored.
-    weights = run.lines("weights-0") + run.lines("weights-1")
-    assert [step for step, _ in weights].count(SAVE_STEPS + 1) == 4
-    assert len(set(map(tuple, weights))) == STEPS
-    kept = sorted(run.path.glob("checkpoint_*/checkpoint/trainer_state.json"))
-    assert [json.loads(path.read_text())["global_step"] for path in kept] == [90, STEPS], "num_to_keep is 2"
-    left = {path.name for path in run.folder.glob("*/*") if "checkpoint" in path.name or "interim" in path.name}
-    assert left <= {f"checkpoint-{step}" for step in (30, 60, 90, STEPS)}
-    expected = {"model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state_0.pth", "rng_state_1.pth"}
-    assert {f"checkpoint/{name}" for name in expected} <= files_in(run.finish()["checkpoint"])
+def fault(kind, point, step, rank=1):
+    return Fault(kind, rank, point, 0, step)
+
+
+class Fit:
+    """One launch without Ray. Each attempt but the last ends in one of the faults."""
+
+    def __init__(self, path, config, faults=(), workers=None, step_s=None):
+        path.mkdir(exist_ok=True)
+        self.path, self.run = path, Run(folder(path / "run"), crew=ProcessCrew, step_s=step_s)
+        function = functools.partial(hf.fit_in_crew, {**config, "folder": str(path)})
+        workers = workers or [2] * (len(faults) + 1)
+        self.resumed = [self.run.fail(function, count, each).step for each, count in zip(faults, workers, strict=False)]
+        self.outcomes = self.run.finish(function, workers[-1])
+        self.outcome = self.outcomes[0]
+        assert not self.run.said("warning")
+
+    def lines(self, name):
+        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
+
+    def reported(self):
+        paths = sorted(self.path.glob("reported/*/metrics.json"), key=lambda path: int(path.parent.name))
+        return [(json.loads(path.read_text())["step"], path.parent / "checkpoint") for path in paths]
+
+
+def stored_weights(checkpoint):
+    return hf.digest(transformers.GPT2LMHeadModel.from_pretrained(checkpoint))
+
+
+# 7 batches an epoch on each of two ranks, so its last step has one batch and the others two.
+BEST = {
+    "patience": 4,
+    "settings": {
+        "num_train_epochs": 6,
+        "gradient_accumulation_steps": 2,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "save_total_limit": 1,
+        "load_best_model_at_end": True,
+    },
+}
+
+
+def test_with_no_fault_it_is_the_trainers_own_run(tmp_path):
+    config = {**BEST, "dropout": 0.0, "shared_output": True}
+    plain, tracked = Fit(tmp_path / "plain", {**config, "plain": True}), Fit(tmp_path / "tracked", config)
+    assert tracked.outcomes == plain.outcomes
+    assert tracked.lines("steps-1") == plain.lines("steps-1")
+    assert sorted(each.name for each in tracked.path.glob("output/*")) == [f"checkpoint-{plain.outcome['best']}"]
+
+
+def test_faults_change_neither_the_losses_nor_the_early_stop_nor_the_best_model(tmp_path):
+    calm = Fit(tmp_path / "calm", BEST)
+    last, best = calm.outcome["step"], calm.outcome["best"]
+    assert best + 2 * BEST["patience"] == last < 24, "it must stop early"
+    faults = [
+        fault("kill", "evaluation", 2, rank=0),
+        fault("kill", "step_end", 3),
+        fault("kill", "save", 4, rank=0),
+        fault("kill", "substep", 6),
+        fault("kill_node", "step", 7, rank=0),
+        fault("kill", "epoch_end", 8),
+        fault("move", "step", 9),
+        fault("kill", "after", last),
+    ]
+    faulty = Fit(tmp_path / "faulty", BEST, faults)
+    assert faulty.resumed == [each.batch for each in faults]
+    assert faulty.outcomes == calm.outcomes
+    for name in ("steps-0", "steps-1", "evaluations-0"):
+        once = [each for index, each in enumerate(faulty.lines(name)) if each not in faulty.lines(name)[:index]]
+        assert once == calm.lines(name)
+    assert faulty.lines("steps-0") == calm.lines("steps-0"), "no step is redone"
+    assert faulty.lines("evaluations-0").count(6) == 1, "nor an evaluation that had ended"
+    step, checkpoint = faulty.reported()[-1]
+    assert (step, stored_weights(checkpoint)) == (best, calm.outcome["weights"])
+
+
+BY_EPOCH = {
+    "cut_epoch_at": 10,
+    "settings": {
+        "num_train_epochs": 3,
+        "eval_strategy": "epoch",
+        "logging_strategy": "epoch",
+        "save_strategy": "epoch",
+        "save_only_model": True,
+        "eval_on_start": True,
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "lr_scheduler_kwargs": {"patience": 0},
+        "metric_for_best_model": "loss",
+    },
+}
+SFT = {
+    "sft": True,
+    "settings": {**BEST["settings"], "max_steps": 7, "gradient_checkpointing": False},
+}
+STREAM = {"stream": True, "settings": {"max_steps": 10, "gradient_accumulation_steps": 2, "save_strategy": "no"}}
 
 
 @pytest.mark.parametrize(
-    ("only_model", "every_s", "complaint"), [(True, 1, "save_only_model"), (False, 0, "save_every_s must be")]
-)
-def test_settings_that_could_not_resume_are_refused(only_model, every_s, complaint):
-    trainer = SimpleNamespace(args=SimpleNamespace(save_only_model=only_model))
-    with pytest.raises(ValueError, match=complaint):
-        raywatch.huggingface.train(trainer, save_every_s=every_s)
-
-
-@pytest.fixture
-def alone(monkeypatch, tmp_path):
-    """Trains in this process, with a folder in place of Ray Train and a notice at every step."""
-    run = SimpleNamespace(reports=[], newest=None, fail_at=None)
-
-    def report(metrics, checkpoint, checkpoint_dir_name):
-        if metrics["step"] == run.fail_at:
-            raise ConnectionError("the planted fault")
-        assert bool(checkpoint_dir_name) == metrics["interim"]
-        kept = tempfile.mkdtemp(dir=tmp_path)
-        run.reports.append((metrics["step"], metrics["interim"], Checkpoint(checkpoint.to_directory(kept))))
-
-    monkeypatch.setattr(frameworks, "barrier", lambda: None)
-    monkeypatch.setattr(frameworks, "broadcast_from_rank_zero", lambda value: value)
-    monkeypatch.setattr(frameworks.SaveClock, "due", lambda _: True)
-    monkeypatch.setattr("ray.train.get_context", lambda: SimpleNamespace(get_world_rank=lambda: 0))
-    monkeypatch.setattr("ray.train.get_checkpoint", lambda: run.newest)
-    monkeypatch.setattr("ray.train.report", report)
-
-    def train(folder=None, start=raywatch.huggingface.train, **settings):
-        """Returns the step, the weights and what is in `output_dir`."""
-        monkeypatch.setattr(frameworks, "_first_trainer", None)
-        torch.manual_seed(0)
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
-        data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (3, 4))]
-        folder = folder or tempfile.mkdtemp(dir=tmp_path)
-        settings = {"max_steps": 5, "per_device_train_batch_size": 1, "use_cpu": True, "report_to": "none", **settings}
-        arguments = transformers.TrainingArguments(folder, **settings)
-        output = start(transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data))
-        assert arguments.save_total_limit == settings.get("save_total_limit")
-        return output.global_step, model.lm_head.weight.tolist(), sorted(path.name for path in Path(folder).iterdir())
-
-    run.train = train
-    return run
-
-
-@pytest.mark.parametrize("save_strategy", ["no", "epoch"])
-@pytest.mark.slow
-def test_resuming_from_any_checkpoint_gives_the_same_weights(alone, save_strategy):
-    expected, saved = alone.train(save_strategy=save_strategy)[:2], list(alone.reports)
-    assert [step for step, interim, _ in saved if interim] == [1, 2, 3, 4, 5]
-    assert [step for step, interim, _ in saved if not interim] == ([5] if save_strategy == "no" else [3, 5])
-    for step, _, alone.newest in saved:
-        assert alone.train(save_strategy=save_strategy)[:2] == expected, step
-
-
-BEST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
-
-
-@pytest.mark.parametrize(
-    "settings",
+    ("config", "faults"),
     [
-        {"save_steps": 3},
-        {"save_steps": 3, "save_total_limit": 2},
-        {"save_strategy": "epoch", "save_total_limit": 2},
-        {"save_steps": 4, "save_total_limit": 1, "load_best_model_at_end": True, **BEST},
-        {"save_strategy": "best", **BEST},
-        {"save_strategy": "best", **BEST, "eval_steps": 1},
+        (BY_EPOCH, [fault("kill", "evaluation", 7), fault("kill", "epoch_end", 10), fault("kill", "save", 17)]),
+        (SFT, [fault("kill_node", "step", 2, rank=0), fault("kill", "step", 5)]),
+        (STREAM, [fault("kill", "step", 3), fault("kill", "step", 4), fault("kill", "step", 6)]),
     ],
-    ids=str,
+    ids=["by epoch", "TRL with LoRA", "a stream"],
 )
-def test_interim_saves_leave_output_dir_and_the_model_as_they_are_without_them(alone, settings):
-    expected = alone.train(start=transformers.Trainer.train, max_steps=7, **settings)
-    assert alone.train(max_steps=7, **settings) == expected
-    assert any(interim for _, interim, _ in alone.reports) or settings["eval_steps"] == 1
+def test_other_trainers_end_as_they_would_with_no_fault(tmp_path, config, faults):
+    calm, faulty = Fit(tmp_path / "calm", config), Fit(tmp_path / "faulty", config, faults)
+    assert faulty.resumed == [each.batch for each in faults]
+    assert faulty.outcomes == calm.outcomes
+    assert faulty.lines("steps-0") == calm.lines("steps-0")
+    assert faulty.reported()[-1][0] == calm.reported()[-1][0]
 
 
-def test_an_interim_save_that_a_fault_cut_short_does_not_stay_in_output_dir(alone, tmp_path):
-    settings, alone.fail_at = {"folder": str(tmp_path / "output"), "save_steps": 3, "save_total_limit": 2}, 4
-    with pytest.raises(ConnectionError, match="planted"):
-        alone.train(**settings)
-    alone.newest, alone.fail_at = alone.reports[-1][2], None
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frameworks.SaveClock, "due", lambda _: False)
-        assert alone.train(**settings)[2] == ["checkpoint-3", "checkpoint-5"]
+@pytest.mark.parametrize("workers", [[1, 2], [2, 1]], ids=str)
+def test_other_workers_train_on_each_row_once_an_epoch_and_end_the_schedule(tmp_path, workers):
+    config = {"rows": 24, "settings": {"num_train_epochs": 2, "logging_steps": 1}}
+    fit = Fit(tmp_path, config, [fault("move", "step", 4, rank=0)], workers)
+    steps = sorted(fit.lines("steps-0") + fit.lines("steps-1"), key=lambda each: each[0])
+    seen = [row for _, rows in steps for row in rows]
+    assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24))
+    last = fit.outcome["history"][-2]
+    assert last["epoch"] == 2 and last["learning_rate"] == pytest.approx(0.05 / fit.outcome["step"])
+    assert [step for step, _ in fit.reported()] == [fit.outcome["step"]]
 
 
-@pytest.mark.parametrize("another_came_first", [False, True])
-def test_the_node_deletes_the_interim_save_of_a_worker_that_has_ended(alone, tmp_path, monkeypatch, another_came_first):
-    monkeypatch.setattr(progress, "_current", progress.Progress(tmp_path, os.getpid()))
-    output, alone.fail_at = tmp_path / "output", 3
-    with pytest.raises(ConnectionError, match="planted"):
-        alone.train(str(output), save_strategy="epoch")
-    claims = scratch.claims_of(tmp_path, os.getpid())
-    assert len(claims) == 1 and (output / "checkpoint-3").is_dir()
-    if another_came_first:  # The node was cut off, and the next worker saved that step for good on the shared disk.
-        alone.newest, alone.fail_at = alone.reports[-1][2], None
-        alone.train(str(output), save_strategy="epoch")
-    scratch.delete_claimed(claims)
-    assert sorted(os.listdir(output)) == (["checkpoint-3", "checkpoint-5"] if another_came_first else [])
+@pytest.mark.parametrize("first", [5, 7])
+def test_a_finished_run_goes_on_from_the_very_next_batch_if_it_is_given_more_steps(tmp_path, first):
+    def config(steps):
+        return {"settings": {"max_steps": steps, "lr_scheduler_type": "constant", "save_strategy": "no"}}
+
+    whole = Fit(tmp_path / "whole", config(9))
+    Fit(tmp_path / "parts", config(first))
+    parts = Fit(tmp_path / "parts", config(9))
+    assert parts.lines("steps-0") == whole.lines("steps-0")
+    assert (parts.outcome["weights"], parts.outcome["loss"]) == (whole.outcome["weights"], whole.outcome["loss"])
+
+
+def deepspeed(stage):
+    buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 1000)
+    zero = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True, **buckets}
+    automatic = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
+    return {"deepspeed": {"zero_optimization": zero, **dict.fromkeys(automatic, "auto")}}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [({"fsdp": True}, {"save_strategy": "no", "load_best_model_at_end": False}), ({}, deepspeed(3))],
+    ids=["FSDP", "ZeRO 3"],
+)
+def test_sharded_trainers_end_as_they_would_with_no_fault(tmp_path, config, settings):
+    config = {**config, "settings": {**BEST["settings"], "max_steps": 8, **settings}}
+    faults = [fault("move", "step", 1), fault("kill", "step", 6)]
+    calm, faulty = Fit(tmp_path / "calm", config), Fit(tmp_path / "faulty", config, faults)
+    assert faulty.resumed[0] == 1 and 4 <= faulty.resumed[1] <= 6, "there is a snapshot after each epoch"
+    for key in calm.outcome:
+        assert [each[key] for each in faulty.outcomes] == [each[key] for each in calm.outcomes], key
+    assert faulty.reported()[-1][0] == (calm.outcome["best"] if "deepspeed" in settings else 8)
+
+
+RELEASED = Path(__file__).with_name("released_hf")
+"""What commit 82f81f7 had stored of `BEGUN` when it was stopped after an interim save at step 5."""
+BEGUN = {"dropout": 0.0, "settings": {**BEST["settings"], "max_steps": 12, "save_total_limit": None}}
+
+
+def test_a_run_that_the_release_began_goes_on_through_a_crash_and_a_lost_node(cluster, tmp_path):
+    plain = Fit(tmp_path / "plain", {**BEGUN, "plain": True, "shared_output": True})
+    scores = {each["step"]: each["eval_loss"] for each in plain.outcome["history"] if "eval_loss" in each}
+    del scores[2]  # The release has not kept that checkpoint.
+    best = min(scores, key=scores.get)
+    weights = stored_weights(plain.path / "output" / f"checkpoint-{best}")
+    assert best <= 8, "num_to_keep, which is 2, must be a threat to the best checkpoint"
+    name = f"released-{tmp_path.name[-8:]}"
+    shutil.copytree(RELEASED, cluster.shared / "runs" / name)
+    faults = [OnRay("kill", step=8, point="evaluation"), OnRay("vanish", rank=0, step=11)]
+    run = Script(cluster, "hf", faults, name=name, **BEGUN)
+
+    value = run.value()
+    assert [(cause, redone) for cause, _, redone in run.story] == [("process_killed", 0), ("node_lost", 0)]
+    assert (value["step"], value["best"], value["weights"]) == (12, best, weights)
+    assert run.lines("steps-0") == plain.lines("steps-0")[5:]
+    assert value["history"][-5:-1] == plain.outcome["history"][-5:-1]  # from step 9 on
+    assert [report["step"] for report in run.lines("reports")] == [6, 8, 10, 12, best]
+    checkpoint = Path(run.finish()["checkpoint"], "checkpoint")
+    assert stored_weights(checkpoint) == weights
+    assert {"optimizer.pt", "scheduler.pt", "rng_state_0.pth"} <= files_in(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords", "complaint"),
+    [
+        ({"save_only_model": True}, {}, "save_only_model"),
+        ({"auto_find_batch_size": True}, {}, "auto_find_batch_size"),
+        ({"optim": "galore_adamw_layerwise"}, {}, "galore_adamw_layerwise"),
+        ({"steps_per_generation": 4}, {}, "steps_per_generation"),
+        ({}, {"save_every_s": 0}, "save_every_s must be"),
+    ],
+)
+def test_settings_that_could_not_resume_are_refused(settings, keywords, complaint):
+    usual = {"save_only_model": False, "auto_find_batch_size": False, "optim": "sgd", "gradient_accumulation_steps": 2}
+    trainer = SimpleNamespace(args=SimpleNamespace(**{**usual, **settings}), accelerator=None)
+    with pytest.raises(ValueError, match=complaint):
+        raywatch.huggingface.train(trainer, **keywords)
+
+
+def test_the_lora_example_trains_on_each_row_once_through_a_crash(local_ray):
+    pytest.importorskip("peft")
+    try:
+        model = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    text = local_ray.shared / "lines.txt"
+    text.write_text("".join(f"{number} is a number.\n" for number in range(32 + 48)))
+    flags = ["--model", model, "--text", str(text), "--steps", "6", "--eval-steps", "2", "--length", "6"]
+    run = Script(local_ray, "lora", [OnRay("kill", step=3)], env={"HF_HUB_OFFLINE": "1"}, flags=flags)
+    run.wait(lambda: run.process.poll() is not None, "its end")
+
+    assert run.process.returncode == 0, run.output
+    assert run.story == [("process_killed", [1], 0)]
+    rows = [tuple(row) for rank in (0, 1) for step in run.lines(f"rows-{rank}") for row in step]
+    assert len(rows) == len(set(rows)) == 48
+    loss, path = re.search(r"with loss (\S+)\. The best adapter is in (\S+)", run.output).groups()
+    state = json.loads(Path(path, "checkpoint", "trainer_state.json").read_text())
+    first = next(each["eval_loss"] for each in state["log_history"] if "eval_loss" in each)
+    assert float(loss) == pytest.approx(state["best_metric"], abs=1e-3) and state["best_metric"] < first
+    assert Path(path, "checkpoint", "adapter_model.safetensors").is_file()
