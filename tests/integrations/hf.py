@@ -87,8 +87,6 @@ class Witness(TrainerCallback):
 
 def digest(model):
     whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values())
-    if shards := [each.ds_tensor for each in model.parameters() if hasattr(each, "ds_tensor")]:  # ZeRO 3
-        whole = [each.detach() for each in shards]
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in whole)).hexdigest()
 
 

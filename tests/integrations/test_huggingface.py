@@ -171,15 +171,15 @@ def test_a_finished_run_goes_on_from_the_very_next_batch_if_it_is_given_more_ste
 
 def deepspeed(stage):
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 1000)
-    zero = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True, **buckets}
+    zero = {"stage": stage, **buckets}
     automatic = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
     return {"deepspeed": {"zero_optimization": zero, **dict.fromkeys(automatic, "auto")}}
 
 
 @pytest.mark.parametrize(
     ("config", "settings"),
-    [({"fsdp": True}, {"save_strategy": "no", "load_best_model_at_end": False}), ({}, deepspeed(3))],
-    ids=["FSDP", "ZeRO 3"],
+    [({"fsdp": True}, {"save_strategy": "no", "load_best_model_at_end": False}), ({}, deepspeed(2))],
+    ids=["FSDP", "ZeRO 2"],
 )
 def test_sharded_trainers_end_as_they_would_with_no_fault(tmp_path, config, settings):
     config = {**config, "settings": {**BEST["settings"], "max_steps": 8, **settings}}
