@@ -312,7 +312,7 @@ def _objects_of(trainer: Trainer) -> dict[str, Any]:
     else:
         objects = {"model": trainer.model_wrapped, "optimizer": trainer.optimizer}
     if getattr(trainer.args, "sync_ref_model", False):  # TRL then moves it towards the model
-        objects["ref_model"] = trainer.ref_model  # type: ignore[attr-defined]
+        objects["ref_model"] = trainer.ref_model
     return objects
 
 
