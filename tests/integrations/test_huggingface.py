@@ -178,14 +178,22 @@ def deepspeed(stage):
 
 @pytest.mark.parametrize(
     ("config", "settings"),
-    [({"fsdp": True}, {"save_strategy": "no", "load_best_model_at_end": False}), ({}, deepspeed(2))],
-    ids=["FSDP", "ZeRO 2"],
+    [
+        ({"fsdp": True}, {"save_strategy": "no", "load_best_model_at_end": False}),
+        ({}, deepspeed(2)),
+        ({}, deepspeed(3)),
+    ],
+    ids=["FSDP", "ZeRO 2", "ZeRO 3"],
 )
 def test_sharded_trainers_end_as_they_would_with_no_fault(tmp_path, config, settings):
     config = {**config, "settings": {**BEST["settings"], "max_steps": 8, **settings}}
     faults = [fault("move", "step", 1), fault("kill", "step", 6)]
     calm, faulty = Fit(tmp_path / "calm", config), Fit(tmp_path / "faulty", config, faults)
     assert faulty.resumed[0] == 1 and 4 <= faulty.resumed[1] <= 6, "there is a snapshot after each epoch"
+    if settings == deepspeed(3):
+        # The trainer counts only the parameters that happen to be gathered, which in a process's first pass is none.
+        for outcome in (*calm.outcomes, *faulty.outcomes):
+            del outcome["history"][-1]["total_flos"]
     for key in calm.outcome:
         assert [each[key] for each in faulty.outcomes] == [each[key] for each in calm.outcomes], key
     assert faulty.reported()[-1][0] == (calm.outcome["best"] if "deepspeed" in settings else 8)
