@@ -11,7 +11,7 @@ PYTEST := pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 # Every worker process imports the package, and should not have to compile it first.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-newest image lint bench
+.PHONY: demo quick test test-all test-newest image lint bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/raywatch demo
@@ -20,6 +20,9 @@ quick: $(VENV)/.dev
 	$(BIN)/$(PYTEST) -m 'not ray and not slow' $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m 'not long' --durations 25 $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(BIN)/$(PYTEST) --durations 25 $(ARGS)
 
 # The tests that need no Ray cluster, on the newest Python that Ray supports and the newest of every package.

@@ -10,6 +10,7 @@ from testbed.azure_container import AzureContainer, why_no_azurite
 from testbed.bucket import Bucket, why_no_bucket
 from testbed.fork_server import fork_server
 from testbed.google_bucket import GoogleBucket
+from tests.long import LONG
 from tests.runs.harness import Run
 
 LONG_FILES = {"test_hangs", "test_exactness"}
@@ -91,6 +92,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.namespaces)
         if "session_cluster" in fixtures or "local_ray" in fixtures:
             item.add_marker(pytest.mark.ray)
+        if item.nodeid.removeprefix("tests/").startswith(LONG):
+            item.add_marker(pytest.mark.long)
         cases = item.callspec.id.split("-") if hasattr(item, "callspec") else ()  # may name a fixture
         if SLOW_FIXTURES.intersection([*fixtures, *cases]) or getattr(
             getattr(item, "obj", None), "is_hypothesis_test", False

@@ -1,7 +1,5 @@
 """Faults of CUDA, played by real workers on nodes with logical GPUs and a stand-in for NVML."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from testbed.nvml import StandInNvml
@@ -17,8 +15,8 @@ def nvml(cluster, tmp_path):
 
 
 def add_gpu_nodes(cluster, nvml, count):
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda _: cluster.add_node(cpus=0, gpus=1, env=nvml.environ), range(count)))
+    for _ in range(count):  # Ray gives a node 30 s to start, which four at once may need on a busy machine.
+        cluster.add_node(cpus=0, gpus=1, env=nvml.environ)
 
 
 def told(run):
