@@ -1,7 +1,7 @@
 """The tests that only `make test-all` runs, so that `make test` takes under half an hour on two cores.
 
-Each kind of fault and each integration keeps a test on a real cluster in `make test`. These are further variations, and
-the rehearsals that build an image or a wheel first. An entry is a file, or the start of a test's name in it.
+Crashes, hangs, lost nodes, notices and each integration keep a test on a real cluster in `make test`. An entry is a
+file, or the start of a test's name in it.
 """
 
 LONG = (
@@ -11,15 +11,18 @@ LONG = (
     "integrations/test_frameworks.py",
     "integrations/test_fsdp_example.py::test_after_a_lost_node",
     "integrations/test_huggingface.py::test_a_run_that_the_release_began",
+    "integrations/test_huggingface.py::test_sharded_trainers_end_as_they_would_with_no_fault[ZeRO 2",
     "integrations/test_lightning.py::test_a_sharded_model_on_ray_data",
     "integrations/test_lightning.py::test_on_ray_an_error_and_a_notice",
     "integrations/test_seeded.py",
     "integrations/test_tune.py::test_a_search_outlives",
     "launcher/test_autoscaler.py",
     "launcher/test_ray_up.py",
+    "runs/test_commands.py",
     "runs/test_crashes.py::test_a_port_clash",
     "runs/test_crashes.py::test_a_worker_that_freezes",
     "runs/test_crashes.py::test_three_attempts",
+    "runs/test_crashes.py::test_with_no_survivor",
     "runs/test_drop_in.py::test_a_run_outlives_its_drivers",
     "runs/test_drop_in.py::test_a_worker_with_two_gpus",
     "runs/test_drop_in.py::test_both_trainers",
@@ -32,16 +35,18 @@ LONG = (
     "runs/test_hangs.py::test_an_untracked_hang",
     "runs/test_hangs.py::test_ray_data_without_a_cpu",
     "runs/test_moves.py::test_a_growth_after",
+    "runs/test_moves.py::test_an_elastic_run",
     "runs/test_moves.py::test_an_untracked_function_hears",
     "runs/test_nodes.py::test_a_node_may_vanish",
     "runs/test_nodes.py::test_seats_honour",
     "runs/test_nodes.py::test_two_runs_that_compete",
     "runs/test_own_state.py::test_a_killed_rank_0",
     "runs/test_own_state.py::test_rank_0_keeps",
-    "runs/test_ray_data.py::test_parquet",
+    "runs/test_ray_data.py",
     "runs/test_results.py::test_a_run_that_can_use_none",
     "runs/test_results.py::test_a_run_that_fails_or_is_stopped",
     "runs/test_results.py::test_checkpoints_that_fail",
+    "runs/test_results.py::test_the_best_checkpoints",
     "runs/test_saves.py::test_a_rank_does_not_wait",
     "runs/test_saves.py::test_a_report_does_not_wait",
     "runs/test_saves.py::test_a_restart_on_full_storage",
@@ -49,8 +54,16 @@ LONG = (
     "runs/test_saves.py::test_an_error_of_the_data",
     "runs/test_saves.py::test_checkpoints_with_a_nan_loss",
     "runs/test_sharded.py::test_a_hang_is_named_under_the_frameworks_collectives[deepspeed",
+    "runs/test_stores.py",
+    "simulator/test_schedules.py::test_the_invariants_hold[1000]",
+    "simulator/test_schedules.py::test_the_invariants_hold[1200]",
+    "simulator/test_schedules.py::test_the_invariants_hold[1400]",
+    "simulator/test_schedules.py::test_the_invariants_hold[1600]",
+    "simulator/test_schedules.py::test_the_invariants_hold[1800]",
+    "state/test_sharded.py::test_each_kind_ends_on_the_weights_of_a_run_with_no_fault[compiled",
     "test_benchmarks.py::test_a_crash_is_measured",
     "test_package.py::test_the_demo_runs",
+    "ui/test_check.py::test_a_healthy_cluster",
     "ui/test_check.py::test_a_node_that_cannot_join",
     "ui/test_check.py::test_an_interrupted_check",
     "ui/test_check.py::test_each_fault_of_a_node",
