@@ -140,8 +140,9 @@ def ray_train(sitting: Sitting) -> None:
 
 def time_snapshots(sitting: Sitting, run: RayRun, work: StoreWork, first: int, count: int) -> Sample:
     """Times at least `count` healthy steps after `first`, and more if they have no snapshot."""
-    # No two threads copy at 30 GB/s each, and the loop has no other pause of that length.
-    least_s = shape_of(sitting).state_bytes / steps.WORKERS / 30e9
+    # No snapshot is twice as quick as the plain copy, or else copies at 30 GB/s.
+    plain = [each["copy_s"] / 2 for each in sitting.results.samples(kind="copy")]
+    least_s = min(plain, default=shape_of(sitting).state_bytes / steps.WORKERS / 30e9)
     while True:
         last = first + count
         run.wait(lambda last=last: work.look() or steps.all_past(run.steps(), last - 1), f"step {last}")
@@ -206,7 +207,7 @@ PARTS = {"ray-train": (ray_train, 0.45), "raywatch": (raywatch, 0.55)}
 def main(argv: list[str] | None = None) -> int:
     flags = parser(__doc__)
     flags.add_argument("--only", choices=list(PARTS), help="measure this part again, and keep the other's results")
-    flags.add_argument("--minutes", type=float, default=8.8, help="the most that both parts may take together")
+    flags.add_argument("--minutes", type=float, default=15, help="the most that both parts may take together")
     flags.add_argument("--trial", action="store_true", help="try it out, with a small model and few steps")
     options = flags.parse_args(argv)
     folder = options.results / "trial" if options.trial and options.results == FOLDER else options.results
