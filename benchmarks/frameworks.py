@@ -3,16 +3,19 @@
 import contextlib
 import json
 import sys
-from statistics import mean
+import time
+from statistics import mean, median
 
-from benchmarks.results import FOLDER, Results, parser
+from benchmarks import pace
+from benchmarks.results import FOLDER, Results, Sample, parser
 from benchmarks.runs import Run, fill
 from benchmarks.steps import WORKERS
 from benchmarks.turns import Turns, advance, standard_error
 from testbed import Cluster
 
 CONTENDERS = ("raywatch", "ray-train")
-_START_S, _REST_S, _STEPS_S = 180, 45, 600
+_START_S, _REST_S, _STEPS_S = 180, 400, 600
+_QUIET_STEPS = 20
 
 
 class ScriptRun(Run):
@@ -27,13 +30,22 @@ class ScriptRun(Run):
         return self.driver.poll() is not None
 
 
+def settle(run: Run) -> Sample:
+    """Waits until the understudies have imported. Returns how long that took, and how much slower steps were."""
+    began = time.time()
+    run.wait_for_rest(_REST_S)
+    rested = time.time()
+    run.wait_for_steps(_QUIET_STEPS)
+    before, after = (median(pace.waits(run.steps(), *span)) for span in ((began, rested), (rested, time.time())))
+    return {"settling_s": rested - began, "settling_slowdown": before / after - 1}
+
+
 def time_steps(both: list[Turns], count: int) -> tuple[list[float], float]:
-    """Returns each run's mean over the same `count` steps, and the standard error of their ratio."""
-    advance(both, max(each.run.step() for each in both), _STEPS_S)
-    first = max(each.run.step() for each in both) + 1
-    advance(both, last := first + count, _STEPS_S)
-    error = standard_error(*(each.medians(first, last) for each in both))
-    return [mean(each.step_times(first, last)) for each in both], error
+    """Returns each run's mean over its next `count` steps, and the standard error of their ratio."""
+    firsts = {each: each.run.step() + 2 for each in both}
+    advance({each: first + count for each, first in firsts.items()}, _STEPS_S)
+    error = standard_error(*(each.medians(first, first + count) for each, first in firsts.items()))
+    return [mean(each.step_times(first, first + count)) for each, first in firsts.items()], error
 
 
 def main(
@@ -54,21 +66,21 @@ def main(
     )
     save_every = 20 if options.trial else save_every
     with contextlib.ExitStack() as stack:
-        runs = []
+        runs, settling = [], {}
         for contender in CONTENDERS:
             fill(cluster := stack.enter_context(Cluster(nodes=0)), nodes, gently=options.trial)
             config = {"watched": contender == "raywatch", "save_every": save_every}
             runs.append(run := ScriptRun(cluster, f"benchmarks.jobs.{name}", **config))
             stack.push(lambda failure, *_, run=run: failure and results.keep_evidence(run.folder) and False)
-        for run in runs:
             run.wait_for_steps(timeout_s=_START_S * (5 if options.trial else 1))
-        with contextlib.suppress(TimeoutError):
-            runs[0].wait_for_rest(5 if options.trial else _REST_S)
+            if config["watched"] and not options.trial:
+                settling = settle(run)
+        runs[-1].wait_for_steps(_QUIET_STEPS)
         both = [Turns(run) for run in runs]
         for each in both:
             each.stop()
             stack.callback(each.go_on)
         (ours_s, theirs_s), error = time_steps(both, save_every * options.intervals)
         sample = {"kind": "by turns", "save_every": save_every, "slowdown": ours_s / theirs_s - 1, "error": error}
-        results.record(sample | {"raywatch_s": ours_s, "ray_train_s": theirs_s}, "kind")
+        results.record(sample | settling | {"raywatch_s": ours_s, "ray_train_s": theirs_s}, "kind")
     return 0

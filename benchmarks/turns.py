@@ -67,13 +67,13 @@ def _overlap(a: tuple[float, float], b: tuple[float, float]) -> float:
     return max(0.0, min(a[1], b[1]) - max(a[0], b[0]))
 
 
-def advance(both: list[Turns], step: int, timeout_s: float) -> None:
-    """Until both are past that step. One that is already gets only a moment, so that it is never stopped for long."""
-    chance, deadline = random.Random(step), time.monotonic() + timeout_s
-    while behind := [each for each in both if each.run.step() <= step]:
+def advance(goals: dict[Turns, int], timeout_s: float) -> None:
+    """Until each is past its step. One that is already gets only a moment, so that it is never stopped for long."""
+    chance, deadline = random.Random(0), time.monotonic() + timeout_s
+    while behind := [each for each, step in goals.items() if each.run.step() <= step]:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout_s:g} s for step {step}")
-        for each in both:
+            raise TimeoutError(f"waited {timeout_s:g} s for steps {list(goals.values())}")
+        for each in goals:
             each.take(chance.uniform(*_TURN_S) if each in behind else 0.05)
 
 
