@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.growth import MOST_MB, Growth
+from benchmarks.growth import Growth, is_steady
 from benchmarks.results import Results, Sample, parser
 from benchmarks.runs import RayRun, fill
 from testbed import Cluster, Node
@@ -104,7 +104,7 @@ def main(argv: list[str] | None = None) -> int:
                 print(f"{sample['minutes']:.1f} min: step {sample['steps']}, {sample['restarts']} restarts", flush=True)
                 if sample["minutes"] >= options.minutes or sample["ended_early"]:
                     break
-        grew = max(sample["growth_mb"].values(), default=0) > MOST_MB
+        grew = not is_steady(sample["growth_mb"])
         failed = bool(sample["restarts"] or sample["incidents"] or sample["ended_early"] or grew)
         if failed:
             print("FAILED:", *sample["incidents"], sep="\n  ")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from benchmarks.memory import memfds, status_bytes
 from testbed import Cluster
 
-MOST_MB = 10.0
+_MOST_MB = 10.0
 _LEAST_LOOKS = 12
 _ROLES = {
     "driver": "benchmarks.jobs.on_ray",
@@ -15,6 +15,10 @@ _ROLES = {
     "store": "ray::StoreActor",
     "worker": "ray::WatchedWorker",
 }
+
+
+def is_steady(growth_mb: dict[str, float]) -> bool:
+    return max(growth_mb.values(), default=0) <= _MOST_MB
 
 
 class Growth:

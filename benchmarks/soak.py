@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from benchmarks import chaos
-from benchmarks.growth import MOST_MB, Growth
+from benchmarks.growth import Growth, is_steady
 from benchmarks.results import ROOT, Results, Sample, parser
 from benchmarks.runs import RayRun, RunEnded, fill
 from testbed import Cluster, wait_until
@@ -53,6 +53,8 @@ def suffer(run: RayRun, bursts: list[list[chaos.Fault]], sample: Sample, timeout
             try:
                 chaos.play(run, burst, lambda: cloud.submit(fill, run.cluster, NODES), timeout_s)
                 run.wait(lambda: _settled(run), "the journal", timeout_s)
+                # raywatch gives up on a run that fails three times with no new step in between.
+                run.wait_for_steps(2, timeout_s)
                 growth.look()
             finally:
                 incidents = run.incidents()
@@ -86,8 +88,7 @@ def reference_weights(cluster: Cluster, job: str, last_epoch: int) -> str:
 
 def is_clean(sample: Sample) -> bool:
     verdicts_right = all(fault["right"] for fault in sample["faults"]) and not sample["stray_verdicts"]
-    steady = max(sample["growth_mb"].values(), default=0) <= MOST_MB
-    return verdicts_right and steady and sample["same_weights"] and not sample["leftovers"]
+    return verdicts_right and is_steady(sample["growth_mb"]) and sample["same_weights"] and not sample["leftovers"]
 
 
 def soak(job: str, seed: int, faults: int, timeout_s: float, results: Results) -> bool:
