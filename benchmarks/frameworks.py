@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import signal
 import sys
 import time
+from collections.abc import Iterator
 from statistics import mean, median
 
 from benchmarks import pace
@@ -13,7 +15,6 @@ from benchmarks.steps import WORKERS
 from benchmarks.turns import Turns, advance, standard_error
 from testbed import Cluster
 
-CONTENDERS = ("raywatch", "ray-train")
 _START_S, _REST_S, _STEPS_S = 180, 400, 600
 _QUIET_STEPS = 20
 
@@ -28,6 +29,17 @@ class ScriptRun(Run):
 
     def ended(self) -> bool:
         return self.driver.poll() is not None
+
+
+@contextlib.contextmanager
+def workers_stopped(run: Run) -> Iterator[None]:
+    """Ray Train's health checks allow minutes for this."""
+    workers = [(run.cluster.node_at(address), pid) for address, pid in run.worker_processes()]
+    for node, pid in workers:
+        node.signal(pid, signal.SIGSTOP)
+    yield
+    for node, pid in workers:
+        node.signal(pid, signal.SIGCONT)
 
 
 def settle(run: Run) -> Sample:
@@ -66,17 +78,20 @@ def main(
     )
     save_every = 20 if options.trial else save_every
     with contextlib.ExitStack() as stack:
-        runs, settling = [], {}
-        for contender in CONTENDERS:
+
+        def start(watched: bool) -> Run:
             fill(cluster := stack.enter_context(Cluster(nodes=0)), nodes, gently=options.trial)
-            config = {"watched": contender == "raywatch", "save_every": save_every}
-            runs.append(run := ScriptRun(cluster, f"benchmarks.jobs.{name}", **config))
-            stack.push(lambda failure, *_, run=run: failure and results.keep_evidence(run.folder) and False)
+            run = ScriptRun(cluster, f"benchmarks.jobs.{name}", watched=watched, save_every=save_every)
+            stack.push(lambda failure, *_: failure and results.keep_evidence(run.folder) and False)
             run.wait_for_steps(timeout_s=_START_S * (5 if options.trial else 1))
-            if config["watched"] and not options.trial:
-                settling = settle(run)
-        runs[-1].wait_for_steps(_QUIET_STEPS)
-        both = [Turns(run) for run in runs]
+            return run
+
+        (theirs := start(watched=False)).wait_for_steps(_QUIET_STEPS)
+        with workers_stopped(theirs):
+            ours = start(watched=True)
+            settling = {} if options.trial else settle(ours)
+        theirs.wait_for_steps(2)
+        both = [Turns(ours), Turns(theirs)]
         for each in both:
             each.stop()
             stack.callback(each.go_on)

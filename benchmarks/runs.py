@@ -134,7 +134,8 @@ class Run:
     def wait_for_rest(self, timeout_s: float = PATIENCE_S) -> None:
         """Until both workers train, and nothing else on their nodes or the free ones is still starting."""
         self.wait_for_steps()
-        self.wait(self.at_rest, "the cluster to come to rest", timeout_s)
+        # An understudy idles for a moment between the trial of its imports and the imports themselves.
+        self.wait(lambda: all(self.at_rest() for _ in range(3)), "the cluster to come to rest", timeout_s)
 
     def at_rest(self) -> bool:
         """It takes a second or two to see that only the workers work."""

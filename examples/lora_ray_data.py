@@ -38,7 +38,8 @@ def load_datasets(model, length, files=None):
         text = ray.data.read_text(files)
     else:
         paragraphs = {" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n")}
-        text = ray.data.from_items([{"text": each} for each in sorted(paragraphs) if len(each) > 200])
+        rows = [{"text": each} for each in sorted(paragraphs) if len(each) > 200]
+        text = ray.data.from_items(rows, override_num_blocks=8)  # Each block's task unpickles the tokenizer.
     held_out, training = text.split_at_indices([32])
     return {"train": training.map_batches(tokenize), "eval": held_out.map_batches(tokenize).materialize()}
 
