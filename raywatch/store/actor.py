@@ -8,6 +8,7 @@ import ray
 
 from raywatch import _ray
 from raywatch.messages.heartbeat import node_folder
+from raywatch.store.memory import reuse_freed_memory
 from raywatch.store.shard_store import ShardStore
 
 _PIECE_BYTES = 100_000
@@ -45,6 +46,7 @@ def _starts(size: int) -> range:
 
 class StoreActor:
     def __init__(self, run_id: str) -> None:
+        reuse_freed_memory()
         loop = asyncio.get_running_loop()  # Ray runs this in the actor's loop.
         self._warnings: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
         self._peers: dict[str, Any] = {}

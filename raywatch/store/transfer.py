@@ -9,8 +9,9 @@ from typing import Protocol
 
 from raywatch.checkpoint.snapshot import Shard
 
-CHUNK_BYTES = 4_000_000
-AHEAD = 4
+CHUNK_BYTES = 8_000_000
+"""Ray sends up to 10 MB in one reply."""
+AHEAD = 3
 SILENT_S = 3.0
 """A source that sends no chunk for so long has to let the next one try."""
 ROUNDS = 3

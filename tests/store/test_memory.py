@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -130,3 +132,23 @@ def test_the_narrowest_limit_counts(tmp_path, groups, folders, free):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     assert free_memory(tmp_path) == free
+
+
+def test_a_transfers_chunks_take_no_new_pages_once_the_first_have_passed():
+    code = """
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from raywatch.store.memory import reuse_freed_memory
+from raywatch.store.transfer import AHEAD, CHUNK_BYTES
+
+def new_pages():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    chunks = [b"x" * CHUNK_BYTES for _ in range(2 * AHEAD)]
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+reuse_freed_memory()
+with ThreadPoolExecutor(1) as thread:
+    print(*(thread.submit(new_pages).result() for _ in range(4)))
+"""
+    first, *later = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert max(later) < first / 20
