@@ -105,9 +105,9 @@ class Progress:
             return
         mine = torch.full((2,), trainer.current_flos, dtype=torch.float64, device=trainer._tr_loss.device)
         mine[0] = trainer._tr_loss
-        everyone = mine.new_empty(2 * dist.get_world_size())
-        dist.all_gather_into_tensor(everyone, mine)
-        self._sums = everyone.view(-1, 2).tolist()
+        everyone = mine.new_empty(dist.get_world_size(), 2)
+        dist.all_gather(list(everyone), mine)
+        self._sums = everyone.tolist()
 
     def share_history(self) -> None:
         """Makes the new entries alike on all ranks. Each has timed its evaluation for itself."""
