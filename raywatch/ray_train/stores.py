@@ -15,10 +15,10 @@ from raywatch.checkpoint.snapshot import Key, Own, Shard, Snapshot
 from raywatch.checkpoint.storage import Storage
 from raywatch.messages.stores import Sources, StoreLost
 from raywatch.ray_train.actors import RayActor
-from raywatch.store.actor import StoreActor
+from raywatch.store.actor import MALLOC_SETTINGS, StoreActor
 from raywatch.supervisor.timing import start_task
 
-_Actor = ray.remote(num_cpus=0, enable_task_events=False)(StoreActor)
+_Actor = ray.remote(num_cpus=0, enable_task_events=False, runtime_env={"env_vars": MALLOC_SETTINGS})(StoreActor)
 _RETRY_S = 0.2
 
 

@@ -8,8 +8,17 @@ import ray
 
 from raywatch import _ray
 from raywatch.messages.heartbeat import node_folder
-from raywatch.store.memory import reuse_freed_memory
 from raywatch.store.shard_store import ShardStore
+
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_ARENA_MAX": "1",
+}
+"""For the store's process: glibc keeps what one chunk has used for the next, in one heap for all threads.
+
+gRPC, Ray and Python each copy every chunk. By default each copy gets new pages, which takes longer than all the rest.
+"""
 
 _PIECE_BYTES = 100_000
 """Ray sends a result of up to 100 KiB in the reply itself, from process to process.
@@ -46,7 +55,6 @@ def _starts(size: int) -> range:
 
 class StoreActor:
     def __init__(self, run_id: str) -> None:
-        reuse_freed_memory()
         loop = asyncio.get_running_loop()  # Ray runs this in the actor's loop.
         self._warnings: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
         self._peers: dict[str, Any] = {}

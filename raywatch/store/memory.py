@@ -1,6 +1,5 @@
 """How much more memory this node can spare."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,6 @@ RESERVE = 0.1
 
 _V1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", (b"total_inactive_file ", b"total_active_file ")
 _V2 = ("memory.max", "memory.high"), "memory.current", (b"inactive_file ", b"active_file ")
-_MALLOC_OPTIONS = {-1: 128 << 20, -2: 64 << 20, -3: 32 << 20}
-"""M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD."""
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -43,12 +40,3 @@ def _cgroups(root: Path, total: int) -> Iterator[tuple[int, int]]:
 def _number(path: str, default: int) -> int:
     text = procfs.read(path).strip()
     return int(text) if text.isdigit() else default
-
-
-def reuse_freed_memory() -> None:
-    """Has glibc keep what a transfer's chunks have used, for the next ones.
-
-    gRPC, Ray and Python each copy every chunk. By default each copy gets new pages, which takes longer than the rest.
-    """
-    for option, size in _MALLOC_OPTIONS.items():
-        ctypes.CDLL(None).mallopt(option, size)

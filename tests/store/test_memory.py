@@ -9,6 +9,7 @@ import pytest
 
 from raywatch.node.pages import buffer_size
 from raywatch.store import pool
+from raywatch.store.actor import MALLOC_SETTINGS
 from raywatch.store.memory import free_memory
 from tests.store.rig import Rank, assert_same, names, network, run, until
 
@@ -138,7 +139,6 @@ def test_a_transfers_chunks_take_no_new_pages_once_the_first_have_passed():
     code = """
 import resource
 from concurrent.futures import ThreadPoolExecutor
-from raywatch.store.memory import reuse_freed_memory
 from raywatch.store.transfer import AHEAD, CHUNK_BYTES
 
 def new_pages():
@@ -146,9 +146,10 @@ def new_pages():
     chunks = [b"x" * CHUNK_BYTES for _ in range(2 * AHEAD)]
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-reuse_freed_memory()
 with ThreadPoolExecutor(1) as thread:
     print(*(thread.submit(new_pages).result() for _ in range(4)))
 """
-    first, *later = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    first, *later = map(
+        int, subprocess.check_output([sys.executable, "-c", code], env=os.environ | MALLOC_SETTINGS).split()
+    )
     assert max(later) < first / 20
