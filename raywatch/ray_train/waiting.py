@@ -14,16 +14,16 @@ def bridge(source: "Future[T]", translate: Callable[[BaseException], BaseExcepti
     loop = asyncio.get_running_loop()
     waiter: asyncio.Future[T] = loop.create_future()
 
-    def copy() -> None:
+    def copy(done: "Future[T]") -> None:
         if waiter.done():
             return
-        if (error := source.exception()) is None:
-            waiter.set_result(source.result())
+        if (error := done.exception()) is None:
+            waiter.set_result(done.result())
         else:
             waiter.set_exception(translate(error) if translate else error)
             waiter.exception()
 
-    source.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(copy))
+    source.add_done_callback(lambda done: loop.is_closed() or loop.call_soon_threadsafe(copy, done))
     return waiter
 
 

@@ -49,7 +49,9 @@ def _hand_over(address):
     os._exit(code)
 
 
-gc.set_threshold(500_000)  # Collecting garbage less often nearly halves the imports.
+# Collecting garbage less often nearly halves the imports. The soak would take that garbage for a leak.
+if "TESTBED_USUAL_GC" not in os.environ:
+    gc.set_threshold(500_000)
 
 # multiprocessing's helpers quote their parent's command line, and must stay its descendants.
 _COMMAND = "" if "from multiprocessing." in " ".join(sys.orig_argv) else " ".join(sys.orig_argv)
