@@ -124,7 +124,7 @@ def main(argv: list[str] | None = None) -> int:
     if options.fresh:
         results.drop()
     if options.forked:
-        os.environ.update(PYTHONPATH=str(ROOT / "tests" / "quick_start"), TESTBED_USUAL_GC="1")
+        os.environ.update(PYTHONPATH=str(ROOT / "tests" / "quick_start"), TESTBED_USUAL_MEMORY="1")
     with fork_server() if options.forked else contextlib.nullcontext():
         seeds = {job: options.seed * len(JOBS) + JOBS.index(job) for job in options.jobs}
         clean = [soak(job, seed, options.faults, options.timeout_s, results) for job, seed in seeds.items()]

@@ -49,9 +49,12 @@ def _hand_over(address):
     os._exit(code)
 
 
-# Collecting garbage less often nearly halves the imports. The soak would take that garbage for a leak.
-if "TESTBED_USUAL_GC" not in os.environ:
-    gc.set_threshold(500_000)
+_WEIGHED = "TESTBED_USUAL_MEMORY" in os.environ
+"""Set by the soak, which watches each process's memory."""
+if not _WEIGHED:
+    gc.set_threshold(500_000)  # Collecting garbage less often nearly halves the imports.
+elif "MALLOC_ARENA_MAX" in os.environ:  # A store. glibc reads its settings only as a process starts.
+    os.environ["TESTBED_FORK_SERVER"] = ""
 
 # multiprocessing's helpers quote their parent's command line, and must stay its descendants.
 _COMMAND = "" if "from multiprocessing." in " ".join(sys.orig_argv) else " ".join(sys.orig_argv)
