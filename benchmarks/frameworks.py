@@ -42,10 +42,12 @@ def workers_stopped(run: Run) -> Iterator[None]:
         node.signal(pid, signal.SIGCONT)
 
 
-def settle(run: Run) -> Sample:
+def settle(run: Run, trial: bool) -> Sample:
     """Waits until the understudies have imported. Returns how long that took, and how much slower steps were."""
     began = time.time()
-    run.wait_for_rest(_REST_S)
+    run.wait_for_steps(_QUIET_STEPS)
+    if not trial:
+        run.wait_for_rest(_REST_S)
     rested = time.time()
     run.wait_for_steps(_QUIET_STEPS)
     before, after = (median(pace.waits(run.steps(), *span)) for span in ((began, rested), (rested, time.time())))
@@ -89,7 +91,7 @@ def main(
         (theirs := start(watched=False)).wait_for_steps(_QUIET_STEPS)
         with workers_stopped(theirs):
             ours = start(watched=True)
-            settling = {} if options.trial else settle(ours)
+            settling = settle(ours, options.trial)
         theirs.wait_for_steps(2)
         both = [Turns(ours), Turns(theirs)]
         for each in both:

@@ -34,6 +34,12 @@ def frameworks(folder: Path) -> str:
     data = Results(folder, "ray_data").samples()
     rows += [_reading(sample) for sample in data if sample["case"] in READINGS]
     text = table(["ms", "raywatch", "Ray Train", "difference"], rows)
+    settling = [
+        f"{title} {s['settling_slowdown']:+.0%} for {s['settling_s']:.0f} s"
+        for name, title in FRAMEWORKS.items()
+        for s in Results(folder, name).samples()
+    ]
+    text += f"\n\nWhile the understudies imported, the median step was: {', '.join(settling)}." if settling else ""
     if positions := [sample for sample in data if "position_bytes" in sample]:
         sizes, ranks = ("/".join(f"{s[name]:,}" for s in positions) for name in ("position_bytes", "ranks"))
         text += f"\n\nAt 100 million rows, the saved position takes {sizes} bytes for {ranks} ranks."

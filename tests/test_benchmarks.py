@@ -226,7 +226,9 @@ def test_the_tables_of_soaks_and_healthy_steps_say_what_went_wrong(tmp_path):
     Results(tmp_path, "soak").add({"job": "fsdp2", **run, "growth_mb": {}, "error": "TimeoutError()"})
     assert "| ddp | 1 | 1 | 2 | **differ** | 0 | 12.0 (driver) |" in tables.soak(tmp_path)
     assert "| fsdp2 | 1 | 1 | 2 | **did not finish** | 0 |  |" in tables.soak(tmp_path)
-    Results(tmp_path, "lightning").add({"raywatch_s": 0.051, "ray_train_s": 0.05, "slowdown": 0.02, "error": 0.001})
+    steps = {"raywatch_s": 0.051, "ray_train_s": 0.05, "slowdown": 0.02, "error": 0.001}
+    Results(tmp_path, "lightning").add(steps | {"settling_s": 40.2, "settling_slowdown": 0.1})
+    assert "Lightning +10% for 40 s" in healthy_tables.frameworks(tmp_path)
     assert "| Lightning | 51.0 | 50.0 | +2.0% ±0.1% **missed** |" in healthy_tables.frameworks(tmp_path)
     for contender, step_s in (("raywatch", 0.1005), ("ray-train", 0.1)):
         assert healthy_tables.gpu(tmp_path) == tables.NOTHING
