@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import logging
+import queue
 import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -20,12 +22,32 @@ def probe(name: str, function: Callable[[], None], timeout_s: float) -> bool:
 
     While an earlier probe of this name is stuck, no other is started.
     """
-    if any(thread.name == name for thread in threading.enumerate()):
-        return False
-    thread = threading.Thread(target=_run, args=(function,), name=name, daemon=True)
-    thread.start()
-    thread.join(timeout_s)
-    return not thread.is_alive()
+    return _thread(name).run(function, timeout_s)
+
+
+class _ProbeThread:
+    """It stays, because glibc would give each new thread another heap, and keep a dump's megabytes in every one."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs = queue.SimpleQueue[tuple[Callable[[], None], threading.Event]]()
+        self._busy = threading.Lock()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def run(self, function: Callable[[], None], timeout_s: float) -> bool:
+        if not self._busy.acquire(blocking=False):
+            return False
+        self._jobs.put((function, done := threading.Event()))
+        return done.wait(timeout_s)
+
+    def _serve(self) -> None:
+        while True:
+            function, done = self._jobs.get()
+            _run(function)
+            self._busy.release()
+            done.set()
+
+
+_thread = cache(_ProbeThread)
 
 
 def queue_stands(timeout_s: float = 0.4) -> bool:

@@ -1,4 +1,6 @@
+import os
 import pickle
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -7,6 +9,7 @@ import pytest
 
 from raywatch.diagnose.evidence import Collective
 from raywatch.worker.collectives import recent_collectives
+from raywatch.worker.cuda_probe import probe
 from testbed import wait_until
 from tests.watch.scripts import start_fixture  # noqa: F401
 
@@ -133,7 +136,8 @@ def test_a_dump_that_hangs_costs_one_thread_and_one_that_fails_nothing(monkeypat
     assert wait_until(lambda: calls) == [1]
     release.set()
     wait_until(lambda: recent_collectives() == () and len(calls) > 1)
-    wait_until(lambda: not any("flight-recorder" in thread.name for thread in threading.enumerate()))
+    assert sum("flight-recorder" in thread.name for thread in threading.enumerate()) == 1
+    wait_until(lambda: probe("raywatch-flight-recorder", lambda: None, 60))
 
 
 def test_the_probes_import_neither_torch_nor_ray(start):
@@ -147,3 +151,23 @@ def test_the_probes_import_neither_torch_nor_ray(start):
         say((collectives.recent_collectives(), sorted({"torch", "ray"} & set(sys.modules))))
     """)
     assert script.hear() == ((), [])
+
+
+def test_reading_a_full_recorder_again_and_again_takes_no_more_memory():
+    """The idle threads use up glibc's heaps, as Ray's do. Each new thread is then given the next one in turn."""
+    code = """
+import threading, psutil, torch, torch.distributed as dist
+from raywatch.worker.collectives import recent_collectives
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+for _ in range(30):
+    threading.Thread(target=lambda: (bytearray(5000), threading.Event().wait()), daemon=True).start()
+for _ in range(2000):
+    dist.all_reduce(torch.ones(3))
+for _ in range(8):
+    assert len(recent_collectives(timeout_s=60)) == 64
+    print(psutil.Process().memory_info().rss)
+"""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "2000", "MALLOC_ARENA_MAX": "16"}
+    first, *_, last = map(int, subprocess.check_output([sys.executable, "-c", code], env=env).splitlines()[-8:])
+    assert last - first < 20e6  # Each heap would keep 11 MB.
