@@ -29,7 +29,7 @@ def shuffles_on_disk(context: DataContext) -> bool:
 def listed_files(block: Any) -> tuple[Any, list[int | None]]:
     """The paths and sizes in an output of `ListFiles`."""
     files = FileManifest(block)
-    return files.paths, files.known_file_sizes if RAY >= (2, 60) else files.file_sizes.tolist()
+    return files.paths, files.known_file_sizes if RAY >= (2, 61) else files.file_sizes.tolist()
 
 
 class FooterIndexer(FooterFileIndexer):
