@@ -2,11 +2,12 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from ray import cloudpickle
+from ray.exceptions import RayTaskError
 
 from raywatch.diagnose.causes import Cause
 from raywatch.journal.events import clip
@@ -48,7 +49,10 @@ class ShippedError:
 
     @classmethod
     def of(cls, error: BaseException, unloadable: str | None = None) -> "ShippedError":
-        raised = describe(error, Cause.STORAGE if unloadable else None)
+        raised, inner = describe(error, Cause.STORAGE if unloadable else None), error
+        while isinstance(inner, RayTaskError) and inner.cause is not None:  # Its own first line names only the task.
+            inner = inner.cause
+            raised = replace(raised, headline=describe(inner).headline)
         return cls(raised, _pickle(error) or _pickle_shortened(error), unloadable)
 
     def unpack(self) -> BaseException:

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import ray.cloudpickle
+from ray.exceptions import RayTaskError
 from ray.train.torch import config as torch_config
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
 
@@ -72,6 +73,15 @@ def test_any_exception_can_be_shipped(error, kind):
     assert len(shipped) < 100_000
     assert type(pickle.loads(shipped).unpack()) is kind
     assert type(error).__name__ in pickle.loads(shipped).raised.headline
+
+
+def test_an_error_from_a_task_within_a_task_is_named_by_its_own_message():
+    error = KeyError("label")
+    for task in ("MapBatches", "SplitCoordinator"):
+        error = RayTaskError(task, f"Traceback (most recent call last):\n{error!r}", error, pid=1, ip="192.0.2.1")
+        error = error.as_instanceof_cause()
+    raised = ShippedError.of(error).raised
+    assert raised.headline == "KeyError: 'label'" and "RayTaskError" in raised.text
 
 
 def test_a_function_that_cannot_be_pickled_is_refused_with_the_cause():
