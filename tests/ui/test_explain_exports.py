@@ -68,8 +68,9 @@ def test_kubectl_gives_the_plain_logs_answer(prefix, times, structured, answer):
         rows = timed(rng, lines, ties=True)
         rows = with_a_sidecar(rng, rows) if prefix else rows
         rows = sorted(rows, key=lambda row: row[1]) if rng.random() < 0.5 else rows  # Without --follow, pod after pod.
-        text = kubectl(rows, structured, prefix, times).replace("\n", rng.choice(["\n", "\r\n", "\r"]))
-        assert answer(text) == explain(lines), text
+        text = kubectl(rows, structured, prefix, times)
+        for line_end in ("\n", "\r\n", "\r"):
+            assert answer(text.replace("\n", line_end)) == explain(lines), (line_end, text)
 
 
 def test_pods_that_write_the_same_at_once_give_the_answer_of_one(answer):

@@ -10,7 +10,7 @@ from raywatch.ui.logfiles.records import unwrap
 
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)"
 _TIMES = re.compile(rf"(?<![^\r\n]){_TIME}(?: (?:std(?:out|err) F )?|(?![^\r\n]))")
-_PREFIX = re.compile(rf"\[pod/([^\]\s]+)\] ?(?:({_TIME})(?: |\r?$))?")
+_PREFIX = re.compile(rf"\[pod/([^\]\s]+)\] ?(?:({_TIME})(?: |$))?")
 _FIRST_LINES = 20
 
 
