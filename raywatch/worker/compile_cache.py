@@ -7,7 +7,6 @@ its kind of device, and from there on saves what it compiles as a bundle, in the
 import contextlib
 import hashlib
 import io
-import os
 import platform
 import posixpath
 import sys
@@ -29,6 +28,7 @@ from torch.compiler._cache import CacheArtifact, CacheArtifactManager
 from raywatch import files
 from raywatch.checkpoint.storage import Storage
 from raywatch.node import progress
+from raywatch.worker import native_kernels
 
 _FETCHED_WITHIN_S = 60.0
 _LOOK_EVERY_S, _LONGEST_PAUSE_S = 0.5, 600.0
@@ -59,6 +59,7 @@ class CompileCache:
             threading.Thread(target=self._keep_saving, name="raywatch-compile-cache", daemon=True).start()
             with progress.phase("fetching what torch.compile has built", 2 * _FETCHED_WITHIN_S):
                 self._load()
+            native_kernels.put_off_header()
 
     def _load(self) -> None:
         fetched: Future[dict[str, bytes]] = Future()
@@ -182,16 +183,12 @@ def _digest(value: object) -> str:
 
 
 def _pack(artifacts: bytes) -> bytes:
-    """Zips torch's artifacts together with the native kernels that this process has loaded.
-
-    torch's artifacts leave out the C++ kernels, which are most of the time that a compile for the CPU takes.
-    """
-    root, buffer = os.path.realpath(cache_dir()), io.BytesIO()
-    mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    """Zips torch's artifacts together with the native kernels."""
+    root, buffer = Path(cache_dir()).resolve(), io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
         bundle.writestr(_ARTIFACTS, artifacts)
-        for path in sorted(each for each in mapped if each.startswith(f"{root}/") and each.endswith(".so")):
-            bundle.write(path, f"{_processor()}/{os.path.relpath(path, root)}")
+        for path in native_kernels.built_in(root):
+            bundle.write(path, f"{_processor()}/{path.relative_to(root)}")
     return buffer.getvalue()
 
 

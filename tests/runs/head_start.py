@@ -27,6 +27,7 @@ def linger(config, seen):
 
 def imports(config):
     early = [name for name in config["packages"] if name in sys.modules]
+    importlib.import_module(config["packages"][0])
     os.environ["HF_HOME"] = "/data"
     random.seed(0)
     values = [getattr(importlib.import_module(name), "VALUE", None) for name in config["packages"]]
@@ -41,11 +42,14 @@ def compiles(config):
 
     cache = Path(config["cache"], str(os.getpid()) if config.get("each_attempt") else "")
     os.environ["TORCHINDUCTOR_CACHE_DIR"], was_empty = str(cache), not cache.exists()
-    # Or finding out what the processor can do would take most of the test's time.
-    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
     compiler_runs, device = [], config.get("device", "cpu")
-    sys.addaudithook(lambda event, how: event == "subprocess.Popen" and "-shared" in how[1] and compiler_runs.append(1))
-    with torch._inductor.config.patch(quick):
+
+    def note(event, how):
+        if event == "subprocess.Popen" and "-o" in how[1]:
+            compiler_runs.append(how[1])
+
+    sys.addaudithook(note)
+    with torch._inductor.config.patch(compile_threads=1):
         x = torch.arange(8.0, device=device, requires_grad=True)
         torch.compile(lambda x: (x * x + 1).sum())(x).backward()
     seen = {

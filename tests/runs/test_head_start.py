@@ -41,7 +41,9 @@ def restart_with(local, packages, **scaling):
 
 def test_the_understudy_of_a_worker_with_two_gpus_imports_all_that_is_harmless(local_ray):
     packages = {
+        "reads_all": "VALUE = [name for name in os.environ if name.startswith('NETWORKX_')]",
         "plain": "",
+        "needs_setuptools": "import setuptools",
         "reads_home": "VALUE = os.environ.get('HF_HOME')",
         "reads_rank": "VALUE = os.environ.get('RANK')",
         "draws": "VALUE = random.random()",
@@ -52,8 +54,8 @@ def test_the_understudy_of_a_worker_with_two_gpus_imports_all_that_is_harmless(l
     }
     seen, folder = restart_with(local_ray, packages, resources_per_worker={"GPU": 2})
     assert (folder / "killed").exists()
-    assert seen["early"] == ["plain", "last"]
-    assert seen["world"][0][1:3] == ["/data", "0"]
+    assert seen["early"] == ["reads_all", "plain", "needs_setuptools", "last"]
+    assert seen["world"][0][3:5] == ["/data", "0"]
     assert seen["world"][2][:2] == [[0, 1], "0,1"]
 
 

@@ -20,8 +20,8 @@ from raywatch.ray_train.imports import origins
 from raywatch.ray_train.imports.effects import Effects
 from raywatch.ray_train.imports.record import SET_AT_PROMOTION, digest, raw_environment
 
-_READ_WHEN_USED = {"TOKENIZERS_PARALLELISM"}
-"""Its library has the name in it, but does not read it as it loads."""
+_READ_WHEN_USED = {"TOKENIZERS_PARALLELISM", "PYTHONBREAKPOINT"}
+"""No import depends on these. The first one's library has the name in it, and every worker sets the second."""
 _OWN = "is the user's own"
 
 

@@ -14,6 +14,8 @@ SET_AT_PROMOTION |= {"CUDA_VISIBLE_DEVICES", "ACCELERATE_TORCH_DEVICE", "TORCH_N
 """No understudy can know these."""
 _VARIABLE = re.compile(rb"[A-Z][A-Z0-9]{0,40}(?:_[A-Z0-9]+)+")
 _SEARCHED_BYTES = 1 << 20
+_FOUND_BY_SETUPTOOLS = {"distutils"}
+"""Its finder goes before ours, so this would seem to have been put among the modules by hand."""
 
 
 def raw_environment() -> dict[bytes, bytes]:
@@ -56,7 +58,7 @@ class ImportRecorder:
     def record(self) -> ImportRecord:
         asked, loaded = self._asked.copy(), sys.modules.copy()
         modules = {name: Imported(_file(loaded[name]), *how) for name, how in asked.items() if loaded.get(name)}
-        unseen = loaded.keys() - self._before - modules.keys()
+        unseen = loaded.keys() - self._before - modules.keys() - _FOUND_BY_SETUPTOOLS
         own = {name for name in unseen if "." not in name or loaded[name] is None} | {self._function}
         named = frozenset(name.decode() for name in _VARIABLE.findall(self._pickled))
         changed = frozenset(name for name, _ in self._changes())
