@@ -151,7 +151,7 @@ class Trials:
 
         def due() -> list[tuple[int, int]]:
             strides = ((event.step, int(event.note)) for event in run.log.read("stride", now))
-            return [(step, stride) for step, stride in strides if stride and step % stride == 0]
+            return [(step, stride) for step, stride in strides if stride]
 
         step, stride = run.wait(due, "a snapshot")[0]
         run.wait(lambda: sum(event.step == step + 2 for event in run.steps()) == WORKERS, "the snapshot's mirror")

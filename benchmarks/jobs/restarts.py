@@ -79,14 +79,15 @@ def tracked(job: Job, config: Config) -> None:
         time.sleep(config["sleep_s"])
         job.iterate(step)
         if isinstance(job, ShardedJob):
-            job.probe.log("stride", step + 1, str(snapshot_stride()))
+            job.probe.log("stride", step + 1, str(snapshot_stride(step + 1)))
 
 
-def snapshot_stride() -> int:
-    """The steps from one routine snapshot to the next, which a short run could not show."""
+def snapshot_stride(step: int) -> int:
+    """If a routine snapshot follows this step, the steps to the next, which a short run could not show. Or else 0."""
     from raywatch.worker.attachment import current_attachment
 
-    return current_attachment().rank.snapshots._schedule.stride
+    schedule = current_attachment().rank.snapshots._schedule
+    return schedule.stride if schedule.is_due(step) and not schedule.urgent else 0
 
 
 def untracked(job: Job, config: Config) -> None:

@@ -152,7 +152,7 @@ class Staged:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Take a snapshot at each step that is a multiple of `stride`, or none if that is 0."""
+    """Take a snapshot every `stride` steps, or none if that is 0."""
 
     number: int
     """A rank keeps to the highest that it has heard."""
@@ -162,6 +162,11 @@ class Schedule:
     """A checkpoint waits for the next one, so it must not be skipped for want of a free buffer."""
     apart: frozenset[str] = frozenset()
     """The objects that were found to differ between the ranks, so that each must copy its own."""
+    since: int = 0
+    """The step from which the strides count."""
+
+    def is_due(self, step: int) -> bool:
+        return bool(self.stride) and (step - self.since) % self.stride == 0
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class SnapshotTaker:
         `first`: the attempt has just made its first update, so this snapshot tells the stores the sizes.
         """
         schedule = self._schedule
-        if first or (schedule.stride and capture.position.step % schedule.stride == 0):
+        if first or schedule.is_due(capture.position.step):
             self.take(capture, needed=schedule.urgent)
 
     def take(self, capture: Capture, needed: bool = True, save: Save | None = None) -> None:

@@ -140,8 +140,8 @@ class TrackedRank(Rank):
         if self._repeated:
             return
         yield from self._compare()
-        step, stride = self._capture(self.position).step, self._schedule.stride
-        if step > self._start.step and (step == self._start.step + 1 or (stride and step % stride == 0)):
+        step = self._capture(self.position).step
+        if step > self._start.step and (step == self._start.step + 1 or self._schedule.is_due(step)):
             yield from self._take(self._schedule.urgent)
         if step > self._start.step and last:
             yield from self._take(needed=True)

@@ -14,6 +14,8 @@ from raywatch.supervisor.snapshots.waiting import RankLink, now
 _LATE_S, _REPEAT_EVERY_S, _URGENT_S, _BEST_S = 1.0, 5.0, 0.5, 10.0
 _GRAIN_S = 2.0
 """A stride is a multiple of about so many seconds' steps, so that noise in a step's time does not change it."""
+_FAR_OFF = 1.5
+"""Between two snapshots, a stride changes only if it is wrong by this factor."""
 _SLOWEST_BYTES_PER_S = 50e6
 """A copy into fresh memory."""
 _MESSAGES_S = 0.01
@@ -95,7 +97,8 @@ class Rounds:
         self.sizes: tuple[int, ...] = ()
         self.pause_s = 0.0
         self._own_bytes = 0
-        self._stride = 0
+        self._stride = self._since = self._newest_step = 0
+        self._just_taken = False
         self._told, self._told_at = Schedule(0, 0, self.deal), now()
 
     @property
@@ -126,6 +129,7 @@ class Rounds:
         if len(shares) < len(self._links):
             return []
         self.pause_s = max(each.pause_s for each in shares.values()) or self.pause_s
+        self._newest_step, self._just_taken = max(self._newest_step, share.key[0]), True
         return [self._open.pop(key) for key in sorted(self._open) if key <= share.key]
 
     def take_late(self, step: int) -> list[Round]:
@@ -179,23 +183,30 @@ class Rounds:
 
     def schedule(self, step_s: float, urgent: bool, suspended: bool) -> None:
         """Tells the ranks when to take snapshots, if that has changed or they may not have heard."""
-        steps = self._interval_s() / step_s
-        grain = stride_for(min(steps, _GRAIN_S / step_s))
-        ideal = math.ceil(steps / grain) * grain
-        # A change costs a snapshot if it reaches the ranks on both sides of a step, so it must be worth it.
-        if not ideal <= self._stride <= ideal + grain:
-            self._stride = ideal
+        self._adjust_stride(step_s)
         stride = max(2, stride_for(_URGENT_S / step_s)) if urgent else 0 if suspended else self._stride
         told = self._told
         if urgent and told.urgent:
             stride = told.stride
-        if (wanted := Schedule(told.number, stride, self.deal, urgent, self._replicas.apart)) != told:
+        since = 0 if urgent else self._since
+        if (wanted := Schedule(told.number, stride, self.deal, urgent, self._replicas.apart, since)) != told:
             self._told = replace(wanted, number=told.number + 1)
         elif now() - self._told_at < _REPEAT_EVERY_S:
             return
         self._told_at = now()
         for link in self._links:
             link.send(self._told)
+
+    def _adjust_stride(self, step_s: float) -> None:
+        """A stride that followed every change in a step's time could keep moving the next snapshot out of reach."""
+        steps = self._interval_s() / step_s
+        grain = stride_for(min(steps, _GRAIN_S / step_s))
+        ideal = math.ceil(steps / grain) * grain
+        may_change = self._just_taken or not ideal / _FAR_OFF <= self._stride <= ideal * _FAR_OFF
+        # A change costs a snapshot if it reaches the ranks on both sides of a step, so it must be worth it.
+        if may_change and not ideal <= self._stride <= ideal + grain:
+            self._stride, self._since = ideal, self._newest_step
+        self._just_taken = False
 
     def _interval_s(self) -> float:
         pause_s = self.pause_s or sum(self.sizes) / self.deal.count / 5e9
