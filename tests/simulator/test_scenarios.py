@@ -108,8 +108,9 @@ def test_a_lost_node_stays_lost_when_its_spare_has_been_used_up():
 
 @pytest.mark.parametrize(("point", "updated"), [("forward", False), ("after update", True)])
 def test_no_step_is_redone_wherever_the_survivors_wait(point, updated):
-    world = simulate(Scenario((Fault("crash", point=point, step=5),), Job(reduces_loss=True), workers=4, seats=2))
-    assert world.attempts[1].resume.snapshot.moment == ((5, 0, True, False), updated)
+    """No routine snapshot is of that step."""
+    world = simulate(Scenario((Fault("crash", point=point, step=6),), Job(reduces_loss=True), workers=4, seats=2))
+    assert world.attempts[1].resume.snapshot.moment == ((6, 0, True, False), updated)
     assert world.incidents[0].steps_redone == 0
 
 

@@ -1,4 +1,7 @@
-"""Directed faults on sharded state, with the default timeouts. The simulator checks its invariants in each too."""
+"""Directed faults on sharded state, with the default timeouts. The simulator checks its invariants in each too.
+
+These jobs take snapshots after steps 9, 13, 17 and so on. With 100 MB of state, the one after 13 is at 29.
+"""
 
 from dataclasses import replace
 
@@ -25,7 +28,7 @@ def test_a_notice_to_two_nodes_costs_no_step(job):
     assert [(each.cause, each.steps_redone) for each in world.incidents] == [("preemption", 0)]
 
 
-@pytest.mark.parametrize(("job", "redone"), [(FSDP, 2), (HSDP, 0)], ids=["fsdp", "hsdp"])
+@pytest.mark.parametrize(("job", "redone"), [(FSDP, 1), (HSDP, 0)], ids=["fsdp", "hsdp"])
 def test_a_lost_node_costs_the_steps_since_the_mirrored_snapshot_unless_a_replica_is_left(job, redone):
     fault = Fault("node_vanishes", node=2, step=18, replaced_after_s=1)
     world = simulate(Scenario((fault,), job, workers=4, seats=2))
@@ -33,7 +36,7 @@ def test_a_lost_node_costs_the_steps_since_the_mirrored_snapshot_unless_a_replic
     assert ("the state is sharded, and ranks 2" in world.incidents[0].note) == bool(redone)
 
 
-@pytest.mark.parametrize(("second", "step"), [(3, 16), (2, None)], ids=["apart", "neighbours"])
+@pytest.mark.parametrize(("second", "step"), [(3, 17), (2, None)], ids=["apart", "neighbours"])
 def test_two_lost_nodes_lose_the_snapshot_only_if_they_are_neighbours(second, step):
     faults = Fault("node_vanishes", node=1, step=18), Fault("node_vanishes", node=second)
     world = simulate(Scenario(tuple(replace(x, replaced_after_s=1) for x in faults), FSDP, 16, machines=4, seats=4))
@@ -41,9 +44,9 @@ def test_two_lost_nodes_lose_the_snapshot_only_if_they_are_neighbours(second, st
 
 
 def test_the_mirrored_snapshot_stays_when_a_node_shuts_down_during_the_next_mirror():
-    fault = Fault("node_shuts_down", point="after update", step=32, rank=1, after_s=0.1, replaced_after_s=1)
+    fault = Fault("node_shuts_down", point="after update", step=29, rank=1, after_s=0.1, replaced_after_s=1)
     world = simulate(Scenario((fault,), replace(FSDP, state_bytes=10**8), network_bytes_per_s=2e8))
-    assert start(world).position.step in (16, 24)
+    assert start(world).position.step == 13
 
 
 @pytest.mark.parametrize("through_storage", [False, True])
@@ -73,7 +76,7 @@ def test_a_rescue_does_not_give_one_ranks_weights_to_ranks_that_have_just_parted
     """They were alike when they were last compared."""
     job = replace(FSDP, sharding="presumed", parts_at=18)
     world = simulate(Scenario((Fault("ctrl_c", step=18),), job))
-    assert start(world).position.step == 16
+    assert start(world).position.step == 17
 
 
 @pytest.mark.parametrize("job", [FSDP, HSDP], ids=["fsdp", "hsdp"])
