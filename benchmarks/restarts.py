@@ -23,7 +23,7 @@ RUNS = (
     *(("compiled", "ahead"), ("fsdp", "ahead"), ("small", "torchft"), ("compiled", "torchft")),
 )
 """The most important first. torchft has no hook in a `Trainer`, and needs four workers for FSDP."""
-_LEAST_S, _MOST_S = 60, 480
+_LEAST_S, _MOST_S = 60, 720
 """The time that must be left to begin a run, and the most that one may take from the others."""
 
 
@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
     flags.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     flags.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     flags.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
-    flags.add_argument("--minutes", type=float, default=45, help="runs for which this leaves no time are left out")
+    flags.add_argument("--minutes", type=float, default=100, help="runs for which this leaves no time are left out")
     flags.add_argument("--trial", action="store_true", help="try it out with a small model, and keep the results apart")
     options = flags.parse_args(argv)
     folder = options.results / "trial" if options.trial and options.results == FOLDER else options.results
