@@ -30,6 +30,8 @@ class _ScheduledRun(Run):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._launchers: dict[Node, tuple[int, subprocess.Popen[Any]]] = {}
+        self._succeeded: set[Node] = set()
+        """The nodes whose successor has been started, though it may not have joined."""
 
     def launch(self, node: Node, slot: int) -> subprocess.Popen[Any]:
         raise NotImplementedError
@@ -39,7 +41,9 @@ class _ScheduledRun(Run):
 
     def replace(self, node: Node) -> None:
         if node in self._launchers:
-            self._fill(self._launchers.pop(node)[0], leaving=node)
+            slot = self._launchers.pop(node)[0]
+            if node not in self._succeeded:
+                self._fill(slot, leaving=node)
 
     def _fill(self, slot: int, leaving: Node | None = None) -> Node:
         free = [node for node in self.cluster.nodes if node not in self._launchers and node is not leaving]
@@ -119,6 +123,7 @@ class TorchftRun(_ScheduledRun):
                         node.signal(pid, signal.SIGKILL)
 
         now, successor = time.time(), self._fill(self._launchers[node][0])
+        self._succeeded.add(node)
         self.when(lambda: any(event.address == successor.address for event in self.steps(now)), leave)
 
     def _head_sockets(self) -> str:

@@ -38,6 +38,8 @@ class Buffer:
         """Set while a worker fills it."""
         self.attempt = ""
         """Set while it is one of the two that a rank of that attempt takes turns with."""
+        self.mirror = False
+        """It was last lent for a mirror."""
 
     @classmethod
     def in_memory(cls, size: int) -> "Buffer":

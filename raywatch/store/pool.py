@@ -106,8 +106,8 @@ class Pool:
         size = buffer_size(size)
         spare = [each for each in self._sort(Counter())[1] if each.size == size]
         if spare:
-            return self._lend(spare[0])
-        return self._lend(Buffer.in_memory(size)) if self.has_room_for_mirror(size) else None
+            return self._lend(spare[0], mirror=True)
+        return self._lend(Buffer.in_memory(size), mirror=True) if self.has_room_for_mirror(size) else None
 
     def has_room_for_mirror(self, size: int) -> bool:
         fits = self._room() >= size + sum(self._sort(Counter())[2])
@@ -145,7 +145,8 @@ class Pool:
         self._work.set()
         self.changed.notify_all()
 
-    def _lend(self, buffer: Buffer) -> Buffer:
+    def _lend(self, buffer: Buffer, mirror: bool = False) -> Buffer:
+        buffer.mirror = mirror
         if buffer in self._free:
             self._free.remove(buffer)
         self._taken.add(buffer)
@@ -222,8 +223,12 @@ class Pool:
         now = time.monotonic()
         for buffer in wanted:
             buffer.used_at = now
+        # Each mirror keeps one spare for the next, whose fresh pages would cost more than its transfer.
+        mirrors = Counter(each.size for each in self._taken if each.mirror)
         for buffer in spare:
-            if now - buffer.used_at > SPARE_S:
+            if mirrors[buffer.size]:
+                mirrors[buffer.size] -= 1
+            elif now - buffer.used_at > SPARE_S:
                 self._release(buffer)
         if not self._free and not lacking:
             return None

@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -95,6 +96,24 @@ def test_what_is_beyond_twice_the_share_is_given_back(nodes, rank, share):
     smaller = Rank(nodes, "a", network(512), attempt="second").train().routine(count=4)
     nodes["a"].drop(names(staged[-1].held))
     until(lambda: nodes["a"].memory_bytes() == 2 * buffer_size(smaller.sizes[0]))
+
+
+def test_mirrors_take_turns_with_two_buffers_for_as_long_as_there_is_room(nodes):
+    size, stager, store = 8 * MB, Rank(nodes, "b").stager, nodes["a"]
+
+    def mirror(name, *replaced):
+        assert run(store.fetch({stager.keep_large(name, bytes(size)): ["b"]}, True)) == {name}
+        store.drop(replaced)
+
+    mirror("first")
+    mirror("second", "first")
+    mirror("third")
+    mirror("fourth", "second", "third")
+    until(lambda: store.memory_bytes() == 2 * size)
+    time.sleep(4 * pool.SPARE_S)
+    assert store.memory_bytes() == 2 * size
+    nodes.limits["a"] = MB
+    until(lambda: store.memory_bytes() == size)
 
 
 def test_a_spare_node_has_memory_ready_for_what_is_to_come(nodes, rank, share):
