@@ -49,6 +49,13 @@ def test_the_mirrored_snapshot_stays_when_a_node_shuts_down_during_the_next_mirr
     assert start(world).position.step == 13
 
 
+@pytest.mark.parametrize(("network_bytes_per_s", "step"), [(2e10, 45), (2e8, 29)])
+def test_slow_mirrors_count_against_the_snapshot_budget(network_bytes_per_s, step):
+    job = replace(FSDP, state_bytes=10**8, steps_per_epoch=60)
+    world = simulate(Scenario((Fault("crash", step=50),), job, network_bytes_per_s=network_bytes_per_s))
+    assert start(world).position.step == step
+
+
 @pytest.mark.parametrize("through_storage", [False, True])
 def test_fully_sharded_state_goes_from_two_ranks_to_three_and_back_and_loses_no_step(through_storage):
     grow, shrink = Fault("node_joins", step=4), Fault("notice", step=30, node=3, for_s=10)

@@ -181,6 +181,7 @@ class Snapshots:
         if attempt.trains:
             attempt.close_later(attempt.rounds.take_late(step))
             if self._step_s or urgent:
+                attempt.rounds.mirror_s = self._kept.mirror_s
                 # While a checkpoint is read from one buffer, the other stays free for a rescue.
                 attempt.rounds.schedule(self._step_s or 1.0, urgent, suspended=self.writer.busy)
 

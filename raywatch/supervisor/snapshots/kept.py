@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
@@ -25,6 +26,12 @@ class KeptSnapshots:
         self.rescued: Snapshot | None = None
         self.added_at = self._mirrored_at = -math.inf
         self._transfers: set[asyncio.Task[None]] = set()
+        self._mirrors_s = deque[float](maxlen=3)
+
+    @property
+    def mirror_s(self) -> float:
+        """How long it takes to mirror sharded state: the least of late, since some wait for a fault or fresh memory."""
+        return min(self._mirrors_s, default=0.0)
 
     def add(self, snapshot: Snapshot, rescued: bool = False) -> None:
         if self.all and snapshot.moment < self.all[-1].moment and self._inventory.has(self.all[-1].shards):
@@ -73,9 +80,12 @@ class KeptSnapshots:
         snapshot = None
         while self.all and snapshot is not self.all[-1]:
             snapshot = self.all[-1]
+            began, was_mirrored = now(), self._inventory.is_mirrored(snapshot.shards)
             await self._inventory.mirror(snapshot.shards, training)
             if snapshot.portions and not self._inventory.is_mirrored(snapshot.shards):
                 await self._inventory.refresh()  # The mirror may have failed because the only holder has just died.
+            elif snapshot.portions and not was_mirrored:
+                self._mirrors_s.append(now() - began)
             # Between two attempts no buffer is needed, and the older one may yet outlast this one.
             if training and not snapshot.updated and self._inventory.has(snapshot.shards):
                 place = next((place for place, each in enumerate(self.all) if each is snapshot), 0)

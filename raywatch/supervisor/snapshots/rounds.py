@@ -18,6 +18,8 @@ _FAR_OFF = 1.5
 """Between two snapshots, a stride changes only if it is wrong by this factor."""
 _SLOWEST_BYTES_PER_S = 50e6
 """A copy into fresh memory."""
+_MIRROR_SHARE = 0.2
+"""The share of a mirror's time that training is assumed to lose, since they share the network and the CPUs."""
 _MESSAGES_S = 0.01
 """What one snapshot's messages cost the machines that train."""
 _MESSAGES_PER_S, _MESSAGE_BYTES_PER_S = 100, 5e6
@@ -95,7 +97,7 @@ class Rounds:
         """What each rank's portions take."""
         self.deal = deal_parts([link.node for link in links])
         self.sizes: tuple[int, ...] = ()
-        self.pause_s = 0.0
+        self.pause_s = self.mirror_s = 0.0
         self._own_bytes = 0
         self._stride = self._since = self._newest_step = 0
         self._just_taken = False
@@ -211,5 +213,6 @@ class Rounds:
     def _interval_s(self) -> float:
         pause_s = self.pause_s or sum(self.sizes) / self.deal.count / 5e9
         # The check that the copy is finite takes about as long again, on another thread.
-        affordable_s = (2 * pause_s + _MESSAGES_S) / self._budget if self._budget else 1e9
+        cost_s = max(2 * pause_s, _MIRROR_SHARE * self.mirror_s) + _MESSAGES_S
+        affordable_s = cost_s / self._budget if self._budget else 1e9
         return max(affordable_s, len(self._links) * max(1 / _MESSAGES_PER_S, self._own_bytes / _MESSAGE_BYTES_PER_S))
