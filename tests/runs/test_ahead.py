@@ -18,6 +18,7 @@ AHEAD = {"prepare_ahead": True}
 def await_next_attempt(run, index, state="ready"):
     """Waits until the fault of this index holds a rank, and the next attempt is in that state."""
     run.wait(lambda: run.fired(index), f"fault {index}")
+    run.wait(lambda: any(not attempt["ended"] for attempt in run.status["attempts"]), "the journal")
     began = max(attempt["started"] for attempt in run.status["attempts"])
     has_begun = lambda: sum(each["time"] > began and each["idle"] for each in run.lines("starts"))  # noqa: E731
     run.wait(lambda: has_begun() and (run.status.get("next_attempt") or {}).get("state") == state, state)
@@ -64,7 +65,9 @@ def test_sharded_state_is_prepared_and_a_setup_that_fails_is_no_incident(local_r
     release_when(run, 3, "off")
     assert run.value() == faultless(tmp_path, Job("fsdp2", epochs=6))
     assert [(cause, ranks) for cause, ranks, _ in run.story] == [("process_killed", [1]), ("process_killed", [0])]
-    assert [was_prepared(run, index) for index in (2, 3, 5)] == [True, True, False]
+    assert [was_prepared(run, index) for index in (0, 3, 5)] == [False, True, False]
+    second = run.status["attempts"][1]
+    assert second["started"] < run.fired(2)["time"] < second["ended"], "the set-up failed beside training"
     (warning,) = run.warnings
     assert "could not be prepared ahead: rank 1 failed: ValueError: a bug of the user's own" in warning
     assert len(run.lines("exceptions")) == 2
