@@ -107,3 +107,9 @@ def oom_counter_path(pid: int) -> str:
         if b"oom_kill " in read(path):
             return path
     return "/proc/vmstat"
+
+
+def libraries() -> set[str]:
+    """The paths of the shared libraries that this process has loaded."""
+    with open("/proc/self/maps") as maps:
+        return {line.split(maxsplit=5)[-1].strip() for line in maps if ".so" in line}

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch._dynamo.utils import counters
 
+from raywatch.node import procfs
+
 
 def built_in(cache: Path) -> list[Path]:
     """The kernels that this process has loaded, and the probes by which torch learns what the processor can do."""
-    mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    mapped = procfs.libraries()
     kernels = {Path(each) for each in mapped if each.startswith(f"{cache}{os.sep}") and each.endswith(".so")}
     # A child process loads each probe. A kernel's name has a second suffix.
     sources = (each for each in cache.glob("??/*.cpp") if len(each.suffixes) == 1)

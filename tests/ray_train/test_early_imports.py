@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from raywatch.node import procfs
 from raywatch.ray_train.imports import guard, origins
 from tests.ray_train.early_imports import HARMLESS, LEFT_ALONE
 
@@ -69,6 +70,6 @@ def test_variables_that_a_source_may_set_are_found(tmp_path):
 def test_a_native_library_that_knows_a_variables_name_is_taken_to_read_it():
     import numpy  # noqa: F401
 
-    blas = {path for path in guard._libraries() if "openblas" in path}
+    blas = {path for path in procfs.libraries() if "openblas" in path}
     assert guard._named_in(blas, {"OPENBLAS_NUM_THREADS", "HF_HOME"}) == "OPENBLAS_NUM_THREADS"
     assert guard._named_in(blas, {"HF_HOME"}) is None

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from raywatch.messages.imports import Imported, ImportRecord
+from raywatch.node import procfs
 from raywatch.ray_train.imports import origins
 from raywatch.ray_train.imports.effects import Effects
 from raywatch.ray_train.imports.record import SET_AT_PROMOTION, digest, raw_environment
@@ -90,7 +91,7 @@ class Guard:
                 self._refuse(_OWN)
             is_native = isinstance(spec.loader, importlib.machinery.ExtensionFileLoader)
             unknown = self._changed() - _READ_WHEN_USED if is_native else set()
-            before = _libraries() if unknown else set()
+            before = procfs.libraries() if unknown else set()
             try:
                 yield
             except (Exception, SystemExit) as error:
@@ -99,7 +100,7 @@ class Guard:
                 raise
             self._check_effects()
             # What native code reads cannot be seen, but it must know the name.
-            if unknown and (name := _named_in(_libraries() - before, unknown)):
+            if unknown and (name := _named_in(procfs.libraries() - before, unknown)):
                 self._refuse(f"may read {name}")
         finally:
             self._stack.pop()
@@ -213,11 +214,6 @@ def _has_children() -> bool:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return True
     return False
-
-
-def _libraries() -> set[str]:
-    with open("/proc/self/maps") as maps:
-        return {line.split(maxsplit=5)[-1].strip() for line in maps if ".so" in line}
 
 
 def _named_in(files: set[str], names: set[str]) -> str | None:

@@ -80,11 +80,11 @@ class KeptSnapshots:
         snapshot = None
         while self.all and snapshot is not self.all[-1]:
             snapshot = self.all[-1]
-            began, was_mirrored = now(), self._inventory.is_mirrored(snapshot.shards)
+            began, timed = now(), bool(snapshot.portions) and not self._inventory.is_mirrored(snapshot.shards)
             await self._inventory.mirror(snapshot.shards, training)
             if snapshot.portions and not self._inventory.is_mirrored(snapshot.shards):
                 await self._inventory.refresh()  # The mirror may have failed because the only holder has just died.
-            elif snapshot.portions and not was_mirrored:
+            elif timed:
                 self._mirrors_s.append(now() - began)
             # Between two attempts no buffer is needed, and the older one may yet outlast this one.
             if training and not snapshot.updated and self._inventory.has(snapshot.shards):
